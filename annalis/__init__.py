@@ -8,6 +8,7 @@ from annalis.conversation import (
     SummarizingConversationManager,
 )
 from annalis.cost_options import CostOptions, ModelPrice, TokenBudgets
+from annalis.erasing import ErasureReport
 from annalis.kernel.accounting.catalog import Adjustment, Band, PriceRule, PricingCatalog, Rate, Rounding
 from annalis.kernel.accounting.limits import Budget, Limit, Period
 from annalis.kernel.accounting.report import CostReport
@@ -70,6 +71,7 @@ from annalis.kernel.progress import (
     ToolCallEvent,
     ToolResultEvent,
 )
+from annalis.kernel.requests import RecordedRequest
 from annalis.kernel.response_format import ResponseFormat, provider_strategy, tool_strategy
 from annalis.kernel.tool_decorator import tool
 from annalis.kernel.tools import Tool, ToolContext, ToolRegistry, ToolResult, define_tool, parameters_schema
@@ -158,6 +160,7 @@ __all__ = [
     "CostOptions",
     "CostReport",
     "DoneEvent",
+    "ErasureReport",
     "ErrorCode",
     "Event",
     "ExecutedToolCall",
@@ -200,6 +203,7 @@ __all__ = [
     "PublicPart",
     "Rate",
     "ReasoningBlock",
+    "RecordedRequest",
     "ResponseFormat",
     "ResponseFormatWire",
     "Rounding",

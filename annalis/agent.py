@@ -8,6 +8,7 @@ from typing import Any, Self, Unpack
 
 from annalis.approvals import Approvals
 from annalis.blueprint import blueprint_of
+from annalis.history import no_session
 from annalis.intake import redacted
 from annalis.kernel import events as ev
 from annalis.kernel.agent_state import AgentState
@@ -31,7 +32,6 @@ from annalis.options import AgentOptions, ResumeOptions, RunOptions, SessionMana
 from annalis.result import AgentResult
 from annalis.runs import same_session
 from annalis.runtime import Runtime, default_runtime
-from annalis.sessions import no_session
 from annalis.streaming import AgentStream
 
 

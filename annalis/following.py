@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Iterable
 from annalis.bus.snapshot import Following, take_snapshot
 from annalis.kernel.engine import Engine
 from annalis.kernel.feed import Selection, feed
+from annalis.kernel.folding import Folded
 from annalis.kernel.ids import Stream
-from annalis.kernel.journal import Folded
 from annalis.kernel.log.reading import Event
 
 

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from annalis.kernel import events as ev
-from annalis.kernel.errors import GuardrailError, InvalidInput
+from annalis.kernel.effects.scope import current_scope
+from annalis.kernel.errors import AgentError, ErrorCode, GuardrailError, InvalidInput
 from annalis.kernel.guardrails import Redaction, Redactor
 from annalis.kernel.ids import Stream
+from annalis.kernel.journal import Draft
+from annalis.kernel.log.record import Prepared
 from annalis.kernel.messages import MessageContent
 from annalis.kernel.middleware import AgentMiddleware
 from annalis.wiring import Wiring
@@ -38,3 +41,15 @@ async def redacted(
         journal = await (await parts()).engine.journals.open(stream)
         await journal.append(lambda draft: draft.add(None, notes[-1]))
         raise
+
+
+def adding(stream: Stream, run_id: str | None, events: Sequence[ev.EventData | Prepared]) -> Callable[[Draft], None]:
+    """Adds a caller's events to a draft, unless that caller is a tool or hook which has outlived an erasure."""
+    scope = current_scope.get()
+
+    def add(draft: Draft) -> None:
+        if scope and scope.stream == stream and scope.state.erasures < draft.state.erasures:
+            raise AgentError(ErrorCode.SESSION_ERASED, f"Session {stream.id!r} has been erased since this run began.")
+        draft.add(run_id, *events)
+
+    return add

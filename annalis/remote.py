@@ -9,6 +9,7 @@ from annalis.bus import requests
 from annalis.bus.line import Dialler, Line, Outage
 from annalis.bus.responder import Asked, Operation, Responder
 from annalis.cost_options import CostOptions, accounting_of
+from annalis.intake import adding
 from annalis.kernel.accounting.tab import Payer, Tab
 from annalis.kernel.core.admission import check_user
 from annalis.kernel.errors import InvalidInput
@@ -101,7 +102,9 @@ class _Commands:
             payer,
             charge_id,
             model,
-            lambda events, _: append_once(engine, journal, events, request.actor, request_id, terms),
+            lambda events, _: append_once(
+                engine, journal, adding(stream, None, events), request.actor, request_id, terms
+            ),
         )
         await tab.locate(None)
         tab.meter.observe(request.usage, request.evidence)

@@ -9,7 +9,7 @@ from annalis.kernel.log.chain import Write
 from annalis.kernel.log.reading import head_of
 from annalis.kernel.log.record import prepare
 from annalis.kernel.stores.port import FORMAT, IDENTITY, LogIdentity, Statement, refuse_if_read_only
-from annalis.projections.runs import RunList
+from annalis.projections.runs import OPEN, RunList
 from annalis.wiring import Parts
 
 
@@ -26,7 +26,7 @@ async def start_generation(parts: Parts, actor: str) -> list[str]:
     write.add(prepare(ev.LogRestored(generation=generation, after_position=position)))
     await engine.commit(write)
 
-    select = "SELECT tenant_id, session_id, id FROM {table} WHERE status IN ('queued', 'running', 'suspended')"
+    select = f"SELECT tenant_id, session_id, id FROM {{table}} WHERE {OPEN}"
     for tenant, session, run_id in await parts.projector.query(RunList, f"{select} ORDER BY position DESC"):
         stream = Stream.session(session, tenant)
         if await engine.intervene(stream, lambda state, _, id_=run_id: hold_after_restore(state, id_), actor):  # type: ignore[misc]

@@ -10,20 +10,22 @@ from annalis.approvals import Approvals
 from annalis.budgets import Budgets
 from annalis.bus.address import ENVIRONMENT, BusAddress, bus_address
 from annalis.costs import Costs
-from annalis.intake import Redact, redactors_of
+from annalis.history import no_session
+from annalis.intake import Redact, adding, redactors_of
 from annalis.kernel.actors import actor_or_user
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.feed import Selection, feed, selected_pages
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id
 from annalis.kernel.log.reading import Event
 from annalis.kernel.log.record import prepare_custom
+from annalis.kernel.log.sealing import host_keys
 from annalis.kernel.log.verification import VerifyReport, verify
 from annalis.kernel.stores import StoreAddress
 from annalis.projections.custom import Projection, checked_projections
 from annalis.read_models import Projections
 from annalis.restoring import start_generation
 from annalis.runs import Runs
-from annalis.sessions import Sessions, no_session
+from annalis.sessions import Sessions
 from annalis.wiring import PROJECTIONS, Settings, Wiring
 
 OnProgress = Callable[[int, int], None]
@@ -47,6 +49,7 @@ class Runtime:
         redact: Redact | Sequence[Redact] | None = None,
         nats_stream: str | None = None,
         nats_prefix: str | None = None,
+        encryption_key: str | bytes | Sequence[str | bytes] | None = None,
     ) -> None:
         if lease_seconds is None:
             lease_seconds = _lease_from_environment()
@@ -58,7 +61,8 @@ class Runtime:
         self.bus = bus
         """Its NATS servers, stream and subject prefix, if it has any."""
         own = checked_projections(projections, ["ledger_totals", *(each.name for each in PROJECTIONS)])
-        self._parts = Wiring(Settings(address, read_only, bus, lease_seconds, own), redactors_of(redact))
+        keys = host_keys(os.getenv("ANNALIS_ENCRYPTION_KEY") or None if encryption_key is None else encryption_key)
+        self._parts = Wiring(Settings(address, read_only, bus, lease_seconds, own, keys), redactors_of(redact))
         self.sessions = Sessions(self._parts)
         self.runs = Runs(self._parts)
         self.approvals = Approvals(self._parts)
@@ -79,12 +83,7 @@ class Runtime:
 
     async def drain(self) -> None:
         """Wait until NATS has every event committed so far. Raise if it cannot be reached, or refuses them."""
-        parts = await self._parts()
-        if parts.relay is None:
-            raise InvalidInput(
-                "This runtime does not relay: it is read-only, or has no NATS URL (nats=, ANNALIS_NATS)."
-            )
-        await asyncio.wrap_future(parts.background.submit(parts.relay.drain()))
+        await (await self._parts()).drain()
 
     async def events(
         self,
@@ -122,7 +121,7 @@ class Runtime:
         """Record an event of your own in a session. `data` is a mapping, a dataclass or a model."""
         event, run_id = prepare_custom(type, data), None if run_id is None else checked_id("run_id", run_id)
         journal = await (await self._parts()).engine.journals.open(Stream.session(session_id, tenant_id))
-        await journal.append(lambda draft: draft.add(run_id, event), actor)
+        await journal.append(adding(journal.stream, run_id, [event]), actor)
 
     async def verify(
         self,
@@ -174,7 +173,7 @@ _DEFAULTS: dict[tuple[object, ...], Runtime] = {}
 
 def default_runtime() -> Runtime:
     """The runtime that the environment describes, which agents share unless they are given another."""
-    key = (_store_address(None), *map(os.getenv, ENVIRONMENT))
+    key = (_store_address(None), *map(os.getenv, (*ENVIRONMENT, "ANNALIS_ENCRYPTION_KEY")))
     if (runtime := _DEFAULTS.get(key)) is None or runtime._parts.closed:
         runtime = _DEFAULTS[key] = Runtime()
     return runtime

@@ -1,19 +1,26 @@
 """`runtime.sessions`: transcripts."""
 
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from annalis.bus.snapshot import Following
+from annalis.bus.snapshot import Following, SessionSnapshot, snapshot_of
+from annalis.erasing import Eraser, ErasureReport
 from annalis.following import follow
-from annalis.intake import redacted
-from annalis.kernel.errors import AgentError, ErrorCode
+from annalis.history import folded_at, fork, request_at
+from annalis.intake import adding, redacted
+from annalis.kernel.actors import actor_or_user
+from annalis.kernel.arguments import duration
+from annalis.kernel.errors import InvalidInput
 from annalis.kernel.events import SessionAppended
-from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants
+from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id, mint
 from annalis.kernel.log.record import prepare
 from annalis.kernel.messages import ChatMessage, checked_messages
+from annalis.kernel.requests import RecordedRequest
 from annalis.projections.projection import newest_first
 from annalis.projections.sessions import SessionInfo, SessionList
 from annalis.receipts import append_once
+from annalis.retention import prune
 from annalis.wiring import Wiring
 
 
@@ -23,10 +30,70 @@ class Sessions:
 
     async def messages(self, session_id: str, *, tenant_id: str = DEFAULT_TENANT) -> list[ChatMessage]:
         """The transcript, without the system prompt."""
-        journal = await (await self._parts()).engine.journals.open(Stream.session(session_id, tenant_id))
-        if not journal.folded.head.seq:
-            raise no_session(session_id, tenant_id)
-        return [*journal.state.transcript.messages(), *journal.state.inbox]
+        state = (await folded_at((await self._parts()).engine, Stream.session(session_id, tenant_id), None)).state
+        return [*state.transcript.messages(), *state.inbox]
+
+    async def at(self, session_id: str, seq: int | None = None, *, tenant_id: str = DEFAULT_TENANT) -> SessionSnapshot:
+        """The session as it was just after its event `seq`; without one, as it is now."""
+        engine, stream = (await self._parts()).engine, Stream.session(session_id, tenant_id)
+        return await snapshot_of(engine.store, stream, await folded_at(engine, stream, seq))
+
+    async def request(
+        self, session_id: str, seq: int | None = None, *, tenant_id: str = DEFAULT_TENANT
+    ) -> RecordedRequest:
+        """Exactly what the model was given in the latest request up to the event `seq`."""
+        return await request_at((await self._parts()).engine, Stream.session(session_id, tenant_id), seq)
+
+    async def fork(
+        self,
+        session_id: str,
+        at: int | None = None,
+        *,
+        new_id: str | None = None,
+        actor: str | None = None,
+        tenant_id: str = DEFAULT_TENANT,
+    ) -> str:
+        """Start a session that goes on from this one's event `at`, or from its end, and return its id."""
+        parent = Stream.session(session_id, tenant_id)
+        child = Stream.session(mint("ses") if new_id is None else new_id, tenant_id)
+        await fork((await self._parts()).engine, parent, at, child, actor)
+        return child.id
+
+    async def erase(
+        self,
+        session_id: str | None = None,
+        *,
+        user_id: str | None = None,
+        actor: str | None = None,
+        tenant_id: str = DEFAULT_TENANT,
+    ) -> ErasureReport:
+        """Remove for good the content of a session, or of all sessions of a user. Usage, costs and the chain stay.
+
+        Open runs are cancelled. If it is cut short, call it again.
+        """
+        if (session_id is None) == (user_id is None):
+            raise InvalidInput("Give erase either a session_id or a user_id.")
+        if session_id is None:
+            ids = [
+                session.id for session in await self.list(user_id=user_id, tenant_id=checked_id("tenant_id", tenant_id))
+            ]
+        else:
+            ids = [session_id]
+        return await Eraser(await self._parts(), actor_or_user(actor)).erase(
+            [Stream.session(id_, tenant_id) for id_ in ids]
+        )
+
+    async def prune(
+        self,
+        older_than: timedelta | float,
+        *,
+        dry_run: bool = False,
+        actor: str | None = None,
+        tenant_id: Tenants = DEFAULT_TENANT,
+    ) -> ErasureReport:
+        """Erase the sessions in which nothing has happened for that long, except those that are still needed."""
+        cutoff = datetime.now(UTC) - duration("older_than", older_than)
+        return await prune(await self._parts(), cutoff, tenant_id, actor_or_user(actor), dry_run)
 
     async def follow(
         self, session_id: str, *, types: str | Iterable[str] | None = None, tenant_id: str = DEFAULT_TENANT
@@ -54,10 +121,11 @@ class Sessions:
             event = prepare(SessionAppended(messages=cleaned), "The messages")
             engine = (await self._parts()).engine
             journal = await engine.journals.open(stream)
+            add = adding(stream, None, [event, *notes])
             if request_id is None:
-                await journal.append(lambda draft: draft.add(None, event, *notes), actor)
+                await journal.append(add, actor)
             else:
-                await append_once(engine, journal, [event, *notes], actor, request_id, checked)
+                await append_once(engine, journal, add, actor, request_id, checked)
 
     async def list(
         self, *, user_id: str | None = None, limit: int | None = None, tenant_id: Tenants = DEFAULT_TENANT
@@ -65,8 +133,3 @@ class Sessions:
         """Sessions, the most recently active first."""
         select = newest_first(SessionInfo, tenant_id, limit, user_id=user_id)
         return [SessionInfo.of(row) for row in await (await self._parts()).projector.query(SessionList, *select)]
-
-
-def no_session(session_id: str, tenant_id: Tenants) -> AgentError:
-    scope = f" in tenant {tenant_id!r}" if isinstance(tenant_id, str) else ""
-    return AgentError(ErrorCode.NOT_FOUND, f"There is no session {session_id!r}{scope}.")

@@ -13,11 +13,13 @@ from typing import NamedTuple
 from annalis.bus.address import BusAddress
 from annalis.kernel.background import Background
 from annalis.kernel.engine import Engine
-from annalis.kernel.errors import AgentError, ErrorCode
+from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.guardrails import Redactor
+from annalis.kernel.log.sealing import HostKey
 from annalis.kernel.stores import StoreAddress
 from annalis.kernel.stores.port import Store
 from annalis.projections.budgets import BudgetedTenants
+from annalis.projections.custom import refuse_unaware
 from annalis.projections.inbox import ApprovalInbox, UncertainCalls
 from annalis.projections.ledger import Ledger
 from annalis.projections.ledger_queries import LedgerReader
@@ -51,13 +53,14 @@ class Settings(NamedTuple):
     bus: BusAddress | None
     lease_seconds: float
     projections: Sequence[Projection] = ()
+    keys: Sequence[HostKey] = ()
 
 
 class Parts:
     """An open runtime. Its own work runs on the background thread; runs stay on their callers' loops."""
 
     def __init__(self, store: Store, settings: Settings, background: Background) -> None:
-        self.store, self.background = store, background
+        self.store, self.background, self.settings = store, background, settings
         self.projector = Projector(store, [*PROJECTIONS, *settings.projections])
         self.ledger = LedgerReader(self.projector)
         self.engine = Engine(
@@ -74,11 +77,26 @@ class Parts:
 
     @classmethod
     async def open(cls, settings: Settings, background: Background) -> "Parts":
-        parts = cls(await settings.store.open(settings.read_only), settings, background)
+        store = await settings.store.open(settings.read_only)
+        try:
+            await store.keys.load(settings.keys)
+            if store.keys.in_use:
+                refuse_unaware(settings.projections)
+        except BaseException:
+            await store.close()
+            raise
+        parts = cls(store, settings, background)
         if parts.relay:  # So that a consumer which starts next finds the stream.
             with suppress(TimeoutError):
                 await asyncio.wait_for(parts.relay.tried.wait(), _PATIENCE_SECONDS)
         return parts
+
+    async def drain(self) -> None:
+        if self.relay is None:
+            raise InvalidInput(
+                "This runtime does not relay: it is read-only, or has no NATS URL (nats=, ANNALIS_NATS)."
+            )
+        await asyncio.wrap_future(self.background.submit(self.relay.drain()))
 
     async def close(self) -> None:
         try:

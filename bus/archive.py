@@ -7,7 +7,7 @@ import json
 import sys
 
 from annalis.bus.address import tenant_token, type_tokens
-from annalis.bus.cloudevent import blob_keys, encode, source_of
+from annalis.bus.cloudevent import encode, source_of
 from annalis.bus.cursor import Cursor, current_identity, resume_position
 from annalis.bus.line import Line
 from annalis.bus.requests import CatchUp, Content, Page, Snapshot
@@ -16,10 +16,11 @@ from annalis.bus.shelf import Shelf, checked_name
 from annalis.bus.snapshot import take_snapshot
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.feed import Selection, selected_pages
+from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import Stream
-from annalis.kernel.journal import Folded, SnapshotLoader, fold
-from annalis.kernel.log.reading import corrupt, read_blob
-from annalis.kernel.log.record import Record, Row, dump_json
+from annalis.kernel.journal import SnapshotLoader
+from annalis.kernel.log.reading import corrupt, with_content
+from annalis.kernel.log.record import Row, dump_json
 from annalis.kernel.stores.port import LogIdentity, Store
 
 _PAGE_BYTES = 512 * 1024
@@ -73,11 +74,9 @@ class Archive:
 
     async def _with_blobs(self, row: Row) -> Row:
         try:
-            record = Record.split(row.state)
-            blobs = [await read_blob(self._store, row.stream, key) for key in blob_keys(row)]
+            return await with_content(self._store, row)
         except ValueError as error:
             raise corrupt(row, error) from error
-        return row._replace(state=record._replace(content=b"".join(blobs)).join()) if blobs else row
 
     async def _session(self, asked: Asked) -> bytes:
         store, stream = self._store, Stream.session(Snapshot.parse(asked.body).session_id, asked.tenant_id)

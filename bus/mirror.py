@@ -20,7 +20,7 @@ from annalis.bus.connection import LOST_THE_RACE, TIMEOUT_SECONDS
 from annalis.bus.cursor import Cursor, current_identity, resume_position
 from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.log.record import Row, hash_of
-from annalis.kernel.stores.port import CREATE_TRACKING, MissingTable, Statement, Store
+from annalis.kernel.stores.port import CREATE_TRACKING, SAVE_CURSOR, MissingTable, Statement, Store
 
 _HEADER_BYTES = 320
 """Room for the headers below, which count toward the server's size limit."""
@@ -86,9 +86,8 @@ class Mirror:
     async def save_checkpoint(self) -> None:
         """A stream may expire to its last message. Without this, the log would then be published again."""
         if self._saved != self.position:
-            upsert = "INSERT INTO tracking VALUES (?,?) ON CONFLICT (application_name) DO UPDATE SET notification_id=?"
-            rows = [(name, n, n) for name, n in zip(self._checkpoint, (self.position, self._sequence), strict=True)]
-            await self._store.transact([Statement(CREATE_TRACKING), Statement(upsert, rows)])
+            rows = list(zip(self._checkpoint, (self.position, self._sequence), strict=True))
+            await self._store.transact([Statement(CREATE_TRACKING), Statement(SAVE_CURSOR, rows)])
             self._saved = self.position
 
     async def _send(self, rows: Sequence[Row]) -> None:

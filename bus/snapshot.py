@@ -6,8 +6,8 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from annalis.bus.cursor import current_identity
+from annalis.kernel.folding import Folded
 from annalis.kernel.ids import Stream
-from annalis.kernel.journal import Folded
 from annalis.kernel.log.reading import Event
 from annalis.kernel.messages import ChatMessage
 from annalis.kernel.stores.port import Store
@@ -34,6 +34,7 @@ class SessionSnapshot(BaseModel):
     """The run under way."""
     suspended: str | None
     """What that run waits for."""
+    user_id: str | None = None
 
 
 class Following(NamedTuple):
@@ -44,7 +45,11 @@ class Following(NamedTuple):
 
 async def take_snapshot(store: Store, stream: Stream, fold: Callable[[], Awaitable[Folded]]) -> SessionSnapshot:
     position = await store.last_position()  # Before the fold, which therefore has all of the session up to here.
-    state, head, _ = await fold()
+    return await snapshot_of(store, stream, await fold(), position)
+
+
+async def snapshot_of(store: Store, stream: Stream, folded: Folded, position: int = 0) -> SessionSnapshot:
+    state, head, _ = folded
     for row in await store.read_stream(stream.key, head.seq - 1, 1) if head.seq else ():
         position = max(position, row.position)
     log, run = await current_identity(store), state.active
@@ -56,6 +61,7 @@ async def take_snapshot(store: Store, stream: Stream, fold: Callable[[], Awaitab
         generation=log.generation_at(position),
         position=position,
         messages=[*state.transcript.messages(), *state.inbox],
+        user_id=state.user_id,
         drafts=run.drafts if run else {},
         state=copied(state.values),
         run_id=run.id if run else None,

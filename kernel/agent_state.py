@@ -21,6 +21,7 @@ class AgentState:
         """How many have been made through this object."""
         self._values: dict[str, Any] = {}
         self._unsaved: dict[str, Prepared] = {}
+        self._erasures: int | None = None
         for key, value in (values or {}).items():
             self.set(key, value)
 
@@ -63,9 +64,14 @@ class AgentState:
         self._unsaved.clear()
         return AgentState(self._values).take_changes()
 
-    def rebase(self, stored: Mapping[str, Any]) -> None:
-        """For the driver: continue from the session's stored values, keeping changes that are not yet recorded."""
-        self._values = dict(stored)
+    def rebase(self, stored: Mapping[str, Any], erasures: int) -> None:
+        """For the driver: continue from the session's stored values, keeping changes that are not yet recorded.
+
+        After an erasure those may be from the run that it cancelled, so they go.
+        """
+        if self._erasures not in (None, erasures):
+            self._unsaved.clear()
+        self._values, self._erasures = dict(stored), erasures
         for change in list(self._unsaved.values()):
             self._change(change)
 

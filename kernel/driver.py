@@ -67,6 +67,8 @@ class Driver:
         self._unverified = not self._stale
         self._in_flight: tuple[Write, list[Parcel]] | None = None
         self._holding: str | None = None
+        self._erasures: int | None = None
+        """The session's, as of this driver's first commit."""
         self._fatal: BaseException | None = None
         self._gone = False
         self._waits_until: float | None = None
@@ -143,12 +145,14 @@ class Driver:
         for parcel in parcels:
             parcel.settle()
         self.final, self._seen, turn.opening = draft.state, draft.write.head.seq, None
+        if self._erasures is None:
+            self._erasures = draft.state.erasures
         run = draft.state.active
         held, self._holding = self._holding, run.id if run and run.owner == turn.owner else None
         if self._holding != held:
             self.stopping = False
             if self._holding:
-                self._caller.state.rebase(draft.state.values)
+                self._caller.state.rebase(draft.state.values, draft.state.erasures)
         if self._caller.audience.present:
             narrate(draft, self._caller.audience)
         for effect in effects if run else ():
@@ -241,7 +245,7 @@ class Driver:
             self._wake.set()
 
     def record(self, run_id: str, events: Sequence[ev.EventData | Prepared], writes: Sequence[Write] = ()) -> Parcel:
-        parcel = Parcel(run_id, events, writes)
+        parcel = Parcel(run_id, events, self._erasures or 0, writes)
         if self._gone:  # From a thread or task that has outlived its call.
             self._engine.deliver(self._journal, parcel)
         else:
@@ -258,11 +262,14 @@ class Driver:
 
     def _check_claim(self, state: State) -> None:
         if self._holding and not (state.active and state.active.owner == self._turn.owner):
+            if state.erasures != self._erasures:
+                raise AgentError(ErrorCode.ABORTED, f"Run {self._holding} was cancelled, because of an erasure.")
             message = f"Run {self._holding} was taken over while this process stalled."
             raise AgentError(ErrorCode.RUN_SUPERSEDED, message)
 
     def record_late(self, run_id: str, call: Future[Any], describe: Callable[[Future[Any]], Prepared]) -> None:
-        self._engine.deliver_after(call, self._journal, run_id, describe)
+        erasures = self._erasures or 0
+        self._engine.deliver_after(call, self._journal, lambda: Parcel(run_id, [describe(call)], erasures))
 
     def _hear(self, seq: int | None) -> None:
         if seq is None or seq > self._seen:

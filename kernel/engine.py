@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
@@ -20,9 +20,12 @@ from annalis.kernel.core.terms import Decision, Opening, Role, Turn
 from annalis.kernel.driver import Driver
 from annalis.kernel.effects.scope import Blueprint, Caller
 from annalis.kernel.errors import AgentError, ErrorCode
+from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import Stream, mint
-from annalis.kernel.journal import Draft, Folded, Journal, Journals, SnapshotLoader, fold
+from annalis.kernel.journal import Draft, Journal, Journals, SnapshotLoader
 from annalis.kernel.log.chain import Head, Write
+from annalis.kernel.log.erasure import wiped_at
+from annalis.kernel.log.keyring import KEYS_STREAM
 from annalis.kernel.log.reading import decode_facts
 from annalis.kernel.log.record import Prepared, prepare
 from annalis.kernel.outbox import Parcel
@@ -183,6 +186,26 @@ class Engine:
         for write in writes:
             self.watch.announce(write.stream, write.head.seq)
 
+    async def create_sessions(
+        self, sessions: Mapping[Stream, Sequence[ev.EventData | Prepared]], actor: str | None
+    ) -> None:
+        """Store the first events of all of them, or raise `Conflict` for one that exists."""
+        refuse_if_read_only(self.store)
+        while True:
+            writes = []
+            for stream, events in sessions.items():
+                draft = await self.journals.get(stream).draft(actor)
+                if draft.write.expected:
+                    raise Conflict(stream.key)
+                draft.add(None, *events)
+                writes += draft.writes
+            try:
+                return await self.commit(*writes)
+            except Conflict as conflict:
+                if conflict.key != KEYS_STREAM:
+                    raise
+                await self.store.keys.load()
+
     async def wait_until(self, stream: Stream, holds: Callable[[State], bool]) -> State:
         news = Signal()
         with self.watch.listening(stream.key, news.set):
@@ -207,7 +230,10 @@ class Engine:
 
         check_user(state, user_id)
         if not state.open_run(run_id) and not has_ended(state):
-            state = (await fold(self.store, stream.key, Folded.empty(stream.key), until=has_ended)).state
+            start = Folded.empty(stream.key)
+            state, head, _ = await fold(self.store, stream.key, start, until=lambda _, state: has_ended(state))
+            if state.last and state.last.completed and head.seq < await wiped_at(self.store, stream.key):
+                raise AgentError(ErrorCode.SESSION_ERASED, f"Run {run_id} completed, and its answer has been erased.")
         return verdict(stream, state, run_id, errors or {}), state
 
     async def registered(self, tenant_id: str, run_id: str) -> tuple[str, str] | None:
@@ -239,11 +265,9 @@ class Engine:
             logger.warning("A late event of run %s was not recorded: its runtime is closed.", parcel.run_id)
             parcel.settle(AgentError(ErrorCode.STORE_UNAVAILABLE, "The runtime is closed."))
 
-    def deliver_after(
-        self, call: Future[Any], journal: Journal, run_id: str, describe: Callable[[Future[Any]], Prepared]
-    ) -> None:
+    def deliver_after(self, call: Future[Any], journal: Journal, parcel: Callable[[], Parcel]) -> None:
         def ended(call: Future[Any]) -> None:
-            self.deliver(journal, Parcel(run_id, [describe(call)]))
+            self.deliver(journal, parcel())
             self._unfinished.discard(call)
 
         self._unfinished.add(call)

@@ -625,6 +625,47 @@ class SessionAppended(EventData):
 
     type = "session.appended"
     messages: Content[list[ChatMessage]] = Field(default_factory=list)
+    orphans: Content[list[ChatMessage]] = Field(default_factory=list)
+    """Imported tool results that answer no call. They join no transcript."""
+
+
+class CallInDoubt(Frozen):
+    """A parent's call whose outcome a fork does not know. The fork reconciles it under its own `id`."""
+
+    id: str
+    was: str
+    tool: str
+
+
+class SessionForked(EventData):
+    """The first event of a fork, which goes on from the session `parent` as it was after its event `at`."""
+
+    type = "session.forked"
+    parent: str
+    at: int
+    parent_hash: str
+    user_id: str | None = None
+    in_doubt: list[CallInDoubt] = Field(default_factory=list)
+
+
+class SessionEdited(EventData):
+    """A new fork has other `content` than its parent in the message at `index`. Any tool calls in it stay."""
+
+    type = "session.edited"
+    index: int
+    content: Content[MessageContent] = ""
+
+
+class SessionErased(EventData):
+    """The content of all earlier events is removed, and the session starts again empty.
+
+    With a `source`, that ancestor was erased: the fork loses only what it inherited, its summaries, and what
+    middleware and side requests copied.
+    """
+
+    type = "session.erased"
+    reason: Literal["request", "retention"] = "request"
+    source: str | None = None
 
 
 class SessionCompacted(EventData):
@@ -679,6 +720,13 @@ class LogRestored(EventData):
     type = "log.restored"
     generation: int
     after_position: int
+
+
+class KeySet(EventData):
+    """New content is encrypted, under session keys that the host key with this fingerprint wraps."""
+
+    type = "log.key_set"
+    fingerprint: str
 
 
 RunEnded = RunCompleted | RunFailed | RunCancelled

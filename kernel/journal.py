@@ -1,22 +1,25 @@
 """One session's state, kept in step with its stream. Every append to a session goes through here."""
 
 import json
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, TypeVar
+from contextlib import suppress
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from annalis.kernel.core.admission import ready_run
 from annalis.kernel.core.evolve import evolve
-from annalis.kernel.core.state import Session, State
+from annalis.kernel.core.state import State
+from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.events import EventData, RunReady, Untyped
-from annalis.kernel.ids import Stream, parse_stream
+from annalis.kernel.folding import Folded, fold
+from annalis.kernel.ids import Stream
 from annalis.kernel.log.blobs import blob_key
-from annalis.kernel.log.chain import Head, Write
-from annalis.kernel.log.reading import corrupt, decode, stream_pages
-from annalis.kernel.log.record import Prepared, hash_of, prepare, salt_of
+from annalis.kernel.log.chain import Write
+from annalis.kernel.log.keyring import KEYS_STREAM
+from annalis.kernel.log.record import Prepared, prepare
+from annalis.kernel.log.sealing import ContentKey, key_name
 from annalis.kernel.signals import LoopLock
 from annalis.kernel.stores.port import Conflict, Store
 from annalis.kernel.values import pack
@@ -27,54 +30,22 @@ _CACHED_SESSIONS = 1000
 _CACHED_BYTES = 32 * 1024 * 1024
 
 
-class Folded(NamedTuple):
-    """A state, and the point in the stream that it stands for."""
-
-    state: State
-    head: Head
-    size: int = 0
-    """Roughly the bytes of content behind it."""
-
-    @classmethod
-    def empty(cls, stream: str) -> "Folded":
-        return cls(State.of(Session(parse_stream(stream).tenant)), Head())
-
-
 SnapshotLoader = Callable[[Store, str], Awaitable[Folded | None]]
 
 
-async def fold(
-    store: Store, stream: str, start: Folded, last: int = sys.maxsize, until: Callable[[State], bool] | None = None
-) -> Folded:
-    """Carry `start` forward to the end of the stream, to the event `last`, or until a state satisfies `until`."""
-    state, (seq, hash_, salt), size = start
-    async for rows in stream_pages(store, stream, seq, last):
-        state = state.copy()
-        for row in rows:
-            if row.seq != (seq := seq + 1):
-                raise corrupt(row, f"event {seq} before it is missing")
-            entry = await decode(store, row)
-            evolve(state, entry.data, entry.envelope.get("run"))
-            salt, size = salt or salt_of(row.state), size + entry.size
-            if until and until(state):
-                return Folded(state, Head(seq, hash_of(row.state), salt), size)
-        hash_ = hash_of(rows[-1].state)
-    return Folded(state, Head(seq, hash_, salt), size)
-
-
-def salted_digest(salt: bytes, value: object) -> str:
-    """A hash of `value` that confirms nothing once the session is erased."""
-    return blob_key(salt, json.dumps(pack(value), sort_keys=True).encode())
+def salted_digest(salt: bytes, key: ContentKey | None, value: object) -> str:
+    """A hash of `value` that confirms nothing once the session is erased, nor to anyone who cannot decrypt it."""
+    return blob_key(salt + key.secret if key else salt, json.dumps(pack(value), sort_keys=True).encode())
 
 
 class Draft:
     """Events on their way into one commit, and the state as it will be if that commit succeeds."""
 
-    __slots__ = ("events", "size", "state", "write", "writes")
+    __slots__ = ("events", "key", "size", "state", "write", "writes")
 
-    def __init__(self, stream: str, start: Folded, actor: str | None) -> None:
-        self.state, self.size = start.state.copy(), start.size
-        self.write = Write(stream, start.head, actor)
+    def __init__(self, stream: str, start: Folded, actor: str | None, key: ContentKey | None = None) -> None:
+        self.state, self.size, self.key = start.state.copy(), start.size, key
+        self.write = Write(stream, start.head, actor, key)
         self.writes = [self.write]
         """Writes to other streams can be added. All succeed or fail together."""
         self.events: list[tuple[str | None, EventData | Untyped]] = []
@@ -88,7 +59,7 @@ class Draft:
             self.size += len(prepared.content)
 
     def digest(self, value: object) -> str:
-        return salted_digest(self.write.head.salt, value)
+        return salted_digest(self.write.head.salt, self.key, value)
 
 
 class Journal:
@@ -98,6 +69,7 @@ class Journal:
         self.stream, self.key, self.log = stream, stream.key, store.identity
         self.folded = Folded.empty(self.key)
         self._store, self._watch, self._load_snapshot = store, watch, load_snapshot
+        self._content_key: ContentKey | None = None
         self._lock = LoopLock()  # A race between two tasks would cost one of them a rebuild.
 
     @property
@@ -105,7 +77,7 @@ class Journal:
         return self.folded.state
 
     def digest(self, value: object) -> str:
-        return salted_digest(self.folded.head.salt, value)
+        return salted_digest(self.folded.head.salt, self._content_key, value)
 
     async def refresh(self) -> None:
         """Fold in what others have appended."""
@@ -113,6 +85,19 @@ class Journal:
         if not start.head.seq:
             start = await self._load_snapshot(self._store, self.key) or start
         self._adopt(await fold(self._store, self.key, start))
+        if self._store.keys.in_use and self.folded.head.salt:
+            await self._find_key(self.folded)
+
+    async def draft(self, actor: str | None) -> Draft:
+        """For those who commit several sessions together. Others use `append`."""
+        start, keys = self.folded, self._store.keys
+        if not keys.in_use:
+            return Draft(self.key, start, actor)
+        if key := await self._find_key(start):
+            return Draft(self.key, start, actor, key)
+        key, check = await keys.new_key(self.key, start.state.erasures)
+        (draft := Draft(self.key, start, actor, key)).writes.append(check)
+        return draft
 
     async def append(self, build: Callable[[Draft], _T], actor: str | None = None, source: object = None) -> _T:
         """Commit what `build` adds to a draft. If someone else appended first, fold that in and build again.
@@ -121,7 +106,7 @@ class Journal:
         """
         async with self._lock:
             while True:
-                draft = Draft(self.key, self.folded, actor)
+                draft = await self.draft(actor)
                 result = build(draft)
                 if not draft.events:
                     return result
@@ -130,16 +115,34 @@ class Journal:
                 try:
                     await self._store.append(draft.writes)
                 except Conflict as conflict:
+                    if conflict.key == KEYS_STREAM:
+                        await self._store.keys.load()
+                        continue
                     if conflict.key != self.key:
                         raise
                     await self.refresh()
                     if self.folded.head.seq == draft.write.expected:  # The store is behind us: a backup was restored.
-                        self.folded = Folded.empty(self.key)
+                        self.folded, self._content_key = Folded.empty(self.key), None
                         await self.refresh()
                     continue
-                self._adopt(Folded(draft.state, draft.write.head, draft.size))
+                if draft.state.erasures == self.state.erasures:
+                    self._adopt(Folded(draft.state, draft.write.head, draft.size))
+                else:  # A fork must be folded again.
+                    await self.refresh()
+                if draft.key and draft.key.name in draft.write.blobs:
+                    draft.key.unsaved, self._content_key = None, draft.key
                 self._watch.announce(self.key, draft.write.head.seq, source)
                 return result
+
+    async def _find_key(self, folded: Folded) -> ContentKey | None:
+        """A key is committed with an event, so whoever has missed it loses the race for that event's `seq`."""
+        key, name = self._content_key, key_name(folded.state.erasures)
+        if key is None or key.name != name:
+            try:
+                key = self._content_key = await self._store.keys.find(self.key, name, fresh=True)
+            except ValueError as error:
+                raise AgentError(ErrorCode.STORE_CORRUPT, f"Session {self.stream.id!r} is corrupt: {error}.") from error
+        return key
 
     def _adopt(self, folded: Folded) -> None:
         if folded.head.seq > self.folded.head.seq:
@@ -169,6 +172,11 @@ class Journals:
         await journal.refresh()
         self.keep(journal)
         return journal
+
+    async def refresh_if_held(self, stream: Stream) -> None:
+        if journal := self._in_use.get(stream):
+            with suppress(AgentError):  # Whoever opens it next is told.
+                await journal.refresh()
 
     def keep(self, journal: Journal) -> None:
         with self._lock:

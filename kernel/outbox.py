@@ -18,17 +18,22 @@ _ALWAYS_TRUE = (ev.UsageRecorded, ev.ModelConsulted, ev.AccountingError, ev.Budg
 class Parcel:
     """Events that are committed together. Awaiting it waits for that commit."""
 
-    __slots__ = ("_error", "_settled", "_waiters", "events", "run_id", "writes")
+    __slots__ = ("_error", "_settled", "_waiters", "erasures", "events", "run_id", "writes")
 
-    def __init__(self, run_id: str, events: Sequence[ev.EventData | Prepared], writes: Sequence[Write] = ()) -> None:
-        self.run_id, self.writes = run_id, writes
+    def __init__(
+        self, run_id: str, events: Sequence[ev.EventData | Prepared], erasures: int, writes: Sequence[Write] = ()
+    ) -> None:
+        self.run_id, self.erasures, self.writes = run_id, erasures, writes
         self.events = [event if isinstance(event, Prepared) else prepare(event) for event in events]
         self._settled = False
         self._error: BaseException | None = None
         self._waiters: tuple[asyncio.Future[None], ...] = ()
 
     def add_to(self, draft: Draft, owner: str) -> None:
-        """This is the fence: a driver that has lost the run adds only what is true whoever drives it."""
+        """This is the fence: a driver that has lost the run adds only what is true whoever drives it.
+
+        If the session has been erased since, it adds no content.
+        """
         run = draft.state.active
         for write in self.writes:
             if any(other.stream == write.stream for other in draft.writes):
@@ -38,7 +43,10 @@ class Parcel:
             draft.add(self.run_id, *self.events)
             return
         for event in self.events:
-            if isinstance(event.data, _ALWAYS_TRUE):
+            if event.content and draft.state.erasures != self.erasures:
+                late = event.data if isinstance(event.data, ev.ToolReturned) else out_of_turn(event.data)
+                draft.add(self.run_id, *([late.model_copy(update={"output": None})] if late else []))
+            elif isinstance(event.data, _ALWAYS_TRUE):
                 draft.add(self.run_id, event)
             elif isinstance(event.data, ev.CostAssessed):  # Whoever took over has assessed it as unknown.
                 draft.add(self.run_id, event.data.model_copy(update={"revision": event.data.revision + 1}))

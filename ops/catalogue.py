@@ -31,7 +31,11 @@ def fields(event: type[EventData], content: bool) -> str:
         if (name in event.content_fields) == content:
             schema = properties[name]
             choices = [value for option in schema.get("anyOf", [schema]) for value in option.get("enum", ())]
-            default = "" if field.is_required() or field.default in (None, "", []) else f" = {field.default}"
+            default = (
+                ""
+                if field.is_required() or field.default_factory or field.default in (None, "", [])
+                else f" = {field.default}"
+            )
             cells.append(f"`{name}{default}`" + (f" ({', '.join(choices)})" if choices else ""))
     return ", ".join(cells)
 

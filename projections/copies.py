@@ -8,6 +8,10 @@ from annalis.projections.projection import Projection
 CREATE_FAULTS = "CREATE TABLE IF NOT EXISTS projection__faults (name TEXT PRIMARY KEY, message TEXT NOT NULL)"
 
 
+FACTS_ONLY = "projection__facts_only"
+"""The cursors of tables that hold no content, for an erasure by a process that lacks their projection's code."""
+
+
 class Copy(NamedTuple):
     """One copy of a projection: the live one, a rebuild's shadow, or a read-only runtime's own."""
 
@@ -63,6 +67,7 @@ class Copy(NamedTuple):
             *(Statement(f"CREATE {temporary} TABLE {table} ({columns})") for table, columns in self.tables.items()),
             self.cursors("DELETE"),
             Statement(begin, [(self.cursor_name,)]),
+            *([] if temporary else self._declare()),
         ]
 
     def swap_in(self, shadow: "Copy", position: int) -> list[Statement]:
@@ -85,6 +90,14 @@ class Copy(NamedTuple):
                 f"UPDATE {self.tracking} SET notification_id={cursor} WHERE application_name=?",
                 [(live.cursor_name, self.cursor_name)],
             ),
+        ]
+
+    def _declare(self) -> list[Statement]:
+        name = [(Copy.live(self.projection).cursor_name,)]
+        return [
+            Statement(f"CREATE TABLE IF NOT EXISTS {FACTS_ONLY} (name TEXT PRIMARY KEY)"),
+            Statement(f"DELETE FROM {FACTS_ONLY} WHERE name=?", name),
+            *[Statement(f"INSERT INTO {FACTS_ONLY} VALUES (?)", name)] * (self.projection.content is False),
         ]
 
     def _drop(self) -> list[Statement]:

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, ClassVar
 
 from annalis.kernel.arguments import counted, names_of
 from annalis.kernel.errors import InvalidInput
-from annalis.kernel.log.reading import Event, decode
-from annalis.kernel.log.record import Row
+from annalis.kernel.log.reading import Event, decode, decode_facts
+from annalis.kernel.log.record import Row, is_erased
 from annalis.kernel.stores.port import Store
 from annalis.projections import projection
 from annalis.projections.projection import Change
@@ -19,6 +19,9 @@ class Projection(projection.Projection):
 
     Raise `version` when you change it, and it is built again.
     """
+
+    content: ClassVar[bool | None] = None
+    """With `False`, `apply` gets every event as if it were erased. Otherwise it gets only those that are not."""
 
     def apply(self, event: Event) -> Iterable[Change] | None:
         """SQL for one event, each with its parameters. `{table}` is the table, and `?` a parameter.
@@ -32,7 +35,21 @@ class Projection(projection.Projection):
 
     async def changes(self, store: Store, table: str, rows: Sequence[Row]) -> Iterable[Change]:
         wanted = [row for row in rows if not self.types or any(fnmatchcase(row.type, kind) for kind in self.types)]
-        return [change for row in wanted for change in self.apply((await decode(store, row)).event()) or ()]
+        if self.content is False:
+            entries = list(map(decode_facts, wanted))
+        else:
+            entries = [entry for row in wanted if not is_erased((entry := await decode(store, row)).row.state)]
+        return [change for entry in entries for change in self.apply(entry.event()) or ()]
+
+
+def refuse_unaware(projections: Iterable[projection.Projection]) -> None:
+    """On an encrypted store, only a projection that says so may keep content in the clear."""
+    for each in projections:
+        if each.content is None:
+            raise InvalidInput(
+                f"The store is encrypted, and the table of the projection {each.name!r} would not be. Set its "
+                "`content = False` to see only facts, or `content = True` to keep decrypted content in that table."
+            )
 
 
 def checked_projections(given: object, taken: Iterable[str]) -> list[Projection]:

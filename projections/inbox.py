@@ -10,7 +10,7 @@ from annalis.projections.projection import Change, Projection
 _COLUMNS = (
     "tenant_id TEXT NOT NULL, id TEXT NOT NULL, session_id TEXT NOT NULL, run_id TEXT NOT NULL, user_id TEXT,"
     " tool TEXT NOT NULL, status TEXT NOT NULL, actor TEXT, position BIGINT NOT NULL, edit TEXT,"
-    " PRIMARY KEY (id, tenant_id), UNIQUE (status, position)"
+    " PRIMARY KEY (id, tenant_id), UNIQUE (status, position, id)"
 )
 _OPEN = (
     "INSERT INTO {table} VALUES (?,?,?,?,?,?,'pending',NULL,?,NULL)"
@@ -29,6 +29,7 @@ def _closed(entry: Entry, stream: Stream, id_: str, status: str, edit: str | Non
 
 class ApprovalInbox(Projection):
     name = "approvals"
+    version = 2
     columns = _COLUMNS
     types = ("approval.requested", "approval.decided", "approval.revoked")
 
@@ -48,13 +49,16 @@ class UncertainCalls(Projection):
     """A call that is repeated because that is safe stays listed here: its session says whether it is still in doubt."""
 
     name = "uncertain_calls"
+    version = 2
     columns = _COLUMNS
-    types = ("tool.uncertain", "tool.reconciled")
+    types = ("tool.uncertain", "tool.reconciled", "session.forked")
 
     def fold(self, entry: Entry, stream: Stream) -> Iterable[Change]:
         match event := entry.data:
             case ev.ToolLeftUncertain():
                 return _opened(entry, stream, event.call_id, event.tool)
+            case ev.SessionForked():
+                return [change for call in event.in_doubt for change in _opened(entry, stream, call.id, call.tool)]
             case ev.ToolReconciled():
                 return _closed(entry, stream, event.call_id, event.outcome)
         return []

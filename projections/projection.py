@@ -38,6 +38,10 @@ class Projection:
     """The columns of each, by what is added to `{table}` to name it."""
     types: ClassVar[Sequence[str]] = ()
     """The event types that it reads; all of them if empty."""
+    content: ClassVar[bool | None] = False
+    """Unless this is `False`, its rows may hold content, so every erasure empties its table to be filled again."""
+    erases: ClassVar[bool] = False
+    """It removes erased content by itself, when it reads `session.erased`."""
 
     async def read(self, store: Store, after: int, until: int) -> list[Row]:
         """Its next batch."""

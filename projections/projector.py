@@ -6,6 +6,7 @@ projection has one writer at a time, however many processes try: the loser of a 
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,10 +14,11 @@ from typing import Any, NamedTuple
 from annalis.kernel.errors import AgentError, ErrorCode, describe
 from annalis.kernel.log.record import Row
 from annalis.kernel.signals import LoopLock, Signal
-from annalis.kernel.stores.port import Conflict, MissingTable, Statement, Store, refuse_if_read_only
-from annalis.projections.copies import CREATE_FAULTS, Copy
+from annalis.kernel.stores.port import SAVE_CURSOR, Conflict, MissingTable, Statement, Store, refuse_if_read_only
+from annalis.projections.copies import CREATE_FAULTS, FACTS_ONLY, Copy
 from annalis.projections.projection import Projection, as_statements
 
+_CURSOR = re.compile(r"projection_\w+:\d+")
 _BATCH_SECONDS = 0.5
 _WORTH_SAVING = 1000
 """Events that a query would otherwise scan again and again."""
@@ -102,6 +104,27 @@ class Projector:
             await self._has_older_version(live := Copy.live(self.projections[name]))
             await self._rebuild(live, report)
 
+    async def forget_content(self, position: int) -> None:
+        """After the erasure at `position`: leave none of its content in any table, whoever's projection it is.
+
+        A batch that was read before the erasure loses the race for its cursor. So that it cannot find the cursor at
+        its old value, an emptied table's goes below zero.
+        """
+        ours = [copy for each in self.projections.values() for copy in (Copy.live(each), Copy.live(each).shadow)]
+        known, harmless = {copy.cursor_name: copy for copy in ours}, await self._rows(f"SELECT name FROM {FACTS_ONLY}")
+        for (name,) in await self._rows("SELECT application_name FROM tracking"):
+            copy = known.get(name)
+            if copy and copy.projection.erases:
+                await self._catch_up(copy, position)
+            elif _CURSOR.fullmatch(name) and (
+                copy.projection.content is not False if copy else (name.replace("__shadow", ""),) not in harmless
+            ):
+                tables = copy.tables if copy else [name.partition(":")[0]]
+                emptied = [Statement(f"DELETE FROM {table}") for table in tables]
+                with suppress(MissingTable):
+                    await self._store.transact([Statement(SAVE_CURSOR, [(name, -position)]), *emptied])
+        self.hear()
+
     async def status(self) -> list[ProjectionStatus]:
         """Of every projection in the store, and of this runtime's that are not there yet."""
         end, faults = await self._store.last_position(), dict(await self._rows("SELECT * FROM projection__faults"))
@@ -109,7 +132,7 @@ class Projector:
         for cursor, position in await self._rows("SELECT application_name, notification_id FROM tracking ORDER BY 1"):
             table, _, version = cursor.partition(":")
             if table.startswith("projection_") and "__" not in table:
-                found[table.removeprefix("projection_")] = (int(version), position)
+                found[table.removeprefix("projection_")] = (int(version), max(position, 0))
         return [ProjectionStatus(name, *at, max(end - at[1], 0), faults.get(name)) for name, at in found.items()]
 
     async def _try_to_catch_up(self, name: str) -> None:

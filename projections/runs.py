@@ -12,6 +12,8 @@ from annalis.projections.projection import Change, Listed, Projection, readable
 
 RunStatus = Literal["queued", "running", "suspended", "completed", "failed", "cancelled"]
 
+OPEN = "status IN ('queued', 'running', 'suspended')"
+
 _INSERT = "INSERT INTO {table} VALUES (?,?,?,?,?,'queued',NULL,?,?,?) ON CONFLICT DO NOTHING"
 _UPDATE = "UPDATE {table} SET status=?, detail=?, updated_at=? WHERE tenant_id=? AND id=?"
 

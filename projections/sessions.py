@@ -2,17 +2,23 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from itertools import chain
 
+from annalis.kernel.events import SessionErased, SessionForked
 from annalis.kernel.ids import parse_stream
+from annalis.kernel.log.reading import Entry
 from annalis.kernel.log.record import Row
 from annalis.kernel.stores.port import Store
 from annalis.projections.projection import Change, Listed, Projection, readable
 
 _UPSERT = (
-    "INSERT INTO {table} AS old VALUES (?,?,?,?,?,?,?,?) ON CONFLICT (tenant_id, id) DO UPDATE SET"
+    "INSERT INTO {table} AS old VALUES (?,?,?,?,?,?,?,?,?,?,?) ON CONFLICT (tenant_id, id) DO UPDATE SET"
     " user_id=coalesce(old.user_id, excluded.user_id), agent=coalesce(excluded.agent, old.agent),"
-    " updated_at=excluded.updated_at, events=excluded.events, position=excluded.position"
+    " updated_at=excluded.updated_at, events=excluded.events, position=excluded.position,"
+    " active_at=coalesce(excluded.active_at, old.active_at)"
 )
+_OPENINGS = ("run.started", "run.queued", "session.forked")
+_BOOKKEEPING = ("usage.recorded", "cost.assessed")
 
 
 class SessionInfo(Listed):
@@ -26,14 +32,20 @@ class SessionInfo(Listed):
     events: int
     position: int
     """Of its latest event."""
+    forked_from: str | None
+    forked_at: int | None
 
 
 class SessionList(Projection):
+    """`active_at` is when something last happened that may have content. It is empty while nothing is left to erase."""
+
     name = "sessions"
+    version = 2
     columns = (
         "tenant_id TEXT NOT NULL, id TEXT NOT NULL, user_id TEXT, agent TEXT, created_at TEXT NOT NULL,"
         " updated_at TEXT NOT NULL, events BIGINT NOT NULL, position BIGINT NOT NULL,"
-        " PRIMARY KEY (tenant_id, id), UNIQUE (tenant_id, position)"
+        " forked_from TEXT, forked_at BIGINT, active_at TEXT,"
+        " PRIMARY KEY (tenant_id, id), UNIQUE (tenant_id, position), UNIQUE (tenant_id, forked_from, id)"
     )
 
     async def changes(self, store: Store, table: str, rows: Sequence[Row]) -> Iterable[Change]:
@@ -45,11 +57,24 @@ class SessionList(Projection):
         for key, own in by_stream.items():
             if (stream := parse_stream(key)).kind != "session":
                 continue
-            user_id = agent = None
-            for entry in readable([row for row in own if row.type in ("run.started", "run.queued")]):
+            user_id = agent = parent = at = None
+            for entry in readable([row for row in own if row.type in _OPENINGS]):
                 user_id, agent = user_id or getattr(entry.data, "user_id", None), getattr(entry.data, "agent", agent)
+                if isinstance(entry.data, SessionForked):
+                    parent, at = entry.data.parent, entry.data.at
             for first, last in zip(readable(own), readable(reversed(own)), strict=True):
                 times, end = (first.envelope["time"], last.envelope["time"]), (last.row.seq, last.row.position)
-                changes.append((_UPSERT, (stream.tenant, stream.id, user_id, agent, *times, *end)))
+                rest = (parent, at, _active_at(own, last))
+                changes.append((_UPSERT, (stream.tenant, stream.id, user_id, agent, *times, *end, *rest)))
                 break
         return changes
+
+
+def _active_at(rows: Sequence[Row], last: Entry) -> str | None:
+    earlier = readable(row for row in reversed(rows) if row.seq < last.row.seq and row.type not in _BOOKKEEPING)
+    for entry in chain([last] * (last.row.type not in _BOOKKEEPING), earlier):
+        if not isinstance(entry.data, SessionErased):
+            return str(entry.envelope["time"])
+        if entry.data.source is None:
+            return ""
+    return None

@@ -17,12 +17,14 @@ from pydantic import TypeAdapter
 
 from annalis.kernel.core.state import Session, State
 from annalis.kernel.errors import AgentError, ErrorCode
+from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import parse_stream
-from annalis.kernel.journal import Folded, fold
 from annalis.kernel.log.blobs import BLOB_LIMIT, blob_key, pieces
 from annalis.kernel.log.chain import Head
+from annalis.kernel.log.erasure import ERASED, erasures_of
 from annalis.kernel.log.reading import read_blob
 from annalis.kernel.log.record import Row, hash_of
+from annalis.kernel.log.sealing import KEY_PREFIX, ContentKey, key_name
 from annalis.kernel.messages import ChatMessage
 from annalis.kernel.stores.port import MissingTable, Store
 from annalis.projections.projection import Change, Projection
@@ -31,6 +33,8 @@ SEGMENT_EVENTS = 64
 
 _SEGMENTS_PER_BATCH = 100
 _INSERT = "INSERT INTO {table} VALUES (?,?,?,?,?,?,?) ON CONFLICT DO NOTHING"
+_FORGET = "DELETE FROM {table} WHERE stream=?"
+_ITS_OWN = (ErrorCode.STORE_CORRUPT, ErrorCode.ENCRYPTION_KEY)
 _RETIRE = "UPDATE {table} SET core=NULL, core_check=NULL WHERE stream=? AND next_seq=?"
 
 
@@ -52,18 +56,21 @@ class Snapshots(Projection):
         " core BLOB, core_check BIGINT, due BIGINT NOT NULL, PRIMARY KEY (stream, next_seq)"
     )
 
+    content = erases = True
+
     async def read(self, store: Store, after: int, until: int) -> list[Row]:
-        return await store.read_log(after, until, every=SEGMENT_EVENTS, limit=_SEGMENTS_PER_BATCH)
+        return await store.read_log(after, until, [ERASED], every=SEGMENT_EVENTS, limit=_SEGMENTS_PER_BATCH)
 
     async def changes(self, store: Store, table: str, rows: Sequence[Row]) -> Iterable[Change]:
         due = {row.stream: row.seq for row in rows}
-        changes: list[Change] = []
+        erased = {row.stream for row in rows if row.type == ERASED}
+        changes: list[Change] = [(_FORGET, (stream,)) for stream in erased]
         for stream, seq in due.items():
             try:
                 if parse_stream(stream).kind == "session":
-                    changes += await _cut_segments(store, table, stream, seq)
+                    changes += await _cut_segments(store, table, stream, seq, stream in erased)
             except AgentError as error:
-                if error.code != ErrorCode.STORE_CORRUPT:  # Whoever opens that session is told. Others go on.
+                if error.code not in _ITS_OWN:  # Whoever opens that session is told. Others go on.
                     raise
         return changes
 
@@ -86,32 +93,37 @@ async def load_snapshot(store: Store, stream: str) -> Folded | None:
     return None
 
 
-async def _cut_segments(store: Store, table: str, stream: str, last_seq: int) -> list[Change]:
+async def _cut_segments(store: Store, table: str, stream: str, last_seq: int, afresh: bool) -> list[Change]:
     """Continue from the newest segment. The earlier messages are not needed, and are never read."""
     folded, changes = Folded.empty(stream), list[Change]()
     newest = f"SELECT next_seq, core, core_check, due FROM {table} WHERE stream=? ORDER BY next_seq DESC LIMIT 1"
-    for next_seq, text, check, due in await store.query(newest, (stream,)):
+    for next_seq, text, check, due in () if afresh else await store.query(newest, (stream,)):
         try:
             if due > last_seq:
                 return []
             folded = await _read_core(store, stream, next_seq, text, check)
             changes.append((_RETIRE, (stream, next_seq)))
         except (ValueError, TypeError):
-            changes.append(("DELETE FROM {table} WHERE stream=?", (stream,)))
-    while (due := _due(folded)) <= last_seq:
+            changes.append((_FORGET, (stream,)))
+    # No segment is cut from before an erasure.
+    floor = 0 if folded.head.seq else max((each.row.seq + 1 for each in await erasures_of(store, stream)), default=0)
+    key = None
+    while (due := max(_due(folded), floor)) <= last_seq:
         known = folded.state.transcript.length
         await asyncio.sleep(0)  # The relay and the heartbeat share this loop.
         if (folded := await fold(store, stream, folded, due)).head.seq < due:
             return []  # Rows were deleted meanwhile.
         state, head, _ = folded
+        if store.keys.in_use and not (key := key or await store.keys.find(stream, key_name(state.erasures), True)):
+            return []
         text = _MESSAGES.dump_json(state.transcript.messages(known), exclude_defaults=True)
-        messages = await _sealed(store, stream, head, text)
+        messages = await _sealed(store, stream, head, text, key)
         core: tuple[bytes | None, int | None] = (None, None)
         if _due(folded) > last_seq:
             text = _CORE.dump_json(
                 _Core(state.session(), head.hash.decode(), head.salt.decode()), exclude_defaults=True
             )
-            core = await _sealed(store, stream, head, text)
+            core = await _sealed(store, stream, head, text, key)
         changes.append((_INSERT, (stream, head.seq + 1, *messages, *core, _due(folded))))
     return changes
 
@@ -131,13 +143,15 @@ async def _read_core(store: Store, stream: str, next_seq: int, text: bytes, chec
     return Folded(State.of(core.session), head)
 
 
-async def _sealed(store: Store, stream: str, head: Head, text: bytes) -> tuple[bytes, int]:
+async def _sealed(store: Store, stream: str, head: Head, text: bytes, key: ContentKey | None) -> tuple[bytes, int]:
     """`text` and its checksum. A long string that the log keeps as a blob becomes that blob's key, on its own line."""
-    if len(text) > BLOB_LIMIT:
+    if key:
+        text = b"%b %b" % (key.name.encode(), key.seal(text))
+    elif len(text) > BLOB_LIMIT:
         parts = list(pieces(text))
         for index in range(1, len(parts), 2):
-            if await store.blob(stream, key := blob_key(head.salt, parts[index])) is not None:
-                parts[index] = b"\n%b\n" % key.encode()
+            if await store.blob(stream, name := blob_key(head.salt, parts[index])) is not None:
+                parts[index] = b"\n%b\n" % name.encode()
         text = b"".join(parts)
     return text, _checksum(stream, head.seq + 1, text)
 
@@ -145,6 +159,11 @@ async def _sealed(store: Store, stream: str, head: Head, text: bytes) -> tuple[b
 async def _opened(store: Store, stream: str, next_seq: int, text: bytes, check: int) -> bytes:
     if _checksum(stream, next_seq, text) != check:
         raise ValueError("the snapshot is damaged")
+    if text.startswith(KEY_PREFIX.encode()):
+        name, _, text = text.partition(b" ")
+        if (cipher := await store.keys.find(stream, name.decode())) is None:
+            raise ValueError("the snapshot's key is erased")
+        return cipher.open(text)
     if b"\n" not in text:
         return text
     parts = text.split(b"\n")

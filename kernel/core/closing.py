@@ -7,7 +7,11 @@ from annalis.kernel.core.state import Approval, Call, Run, State
 
 
 def close(
-    state: State, run: Run, ending: ev.RunFailed | ev.RunCancelled, keep_text: bool = False
+    state: State,
+    run: Run,
+    ending: ev.RunFailed | ev.RunCancelled,
+    keep_text: bool = False,
+    cause: str = "its process stopped",
 ) -> list[ev.EventData]:
     """The events that end `run`, none of whose effects is under way."""
     events = retire_attempts(state, run, keep_text)
@@ -16,7 +20,7 @@ def close(
         if call.status == "pending":
             events.append(not_started(call))
         elif call.status == "started":
-            events.append(cut_short(call, "crashed", "its process stopped"))
+            events.append(cut_short(call, "crashed", cause))
     return [*events, ending]
 
 

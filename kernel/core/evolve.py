@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args, get_type_hints
 
 from annalis.kernel import events as ev
 from annalis.kernel.compaction.view import View
-from annalis.kernel.core.state import Approval, Call, PublicMessage, Run, State
+from annalis.kernel.core.state import Approval, Call, PublicMessage, Run, Session, State, Transcript
 from annalis.kernel.messages import Block, ChatMessage, TextBlock, text_of
 from annalis.kernel.models import PAUSED
 from annalis.kernel.values import as_text
@@ -73,6 +73,26 @@ def _configured(state: State, event: ev.AgentConfigured, run: Run) -> None:
 @_rule
 def _compacted(state: State, event: ev.SessionCompacted, run_id: str) -> None:
     state.view = (state.view or View()).after(event)
+
+
+@_rule
+def _edited(state: State, event: ev.SessionEdited, run_id: str) -> None:
+    messages, content = state.transcript.messages(), event.content
+    for old in messages[event.index : event.index + 1]:
+        if calls := old.tool_calls:
+            content = [*([TextBlock(text=content)] * bool(content) if isinstance(content, str) else content), *calls]
+        messages[event.index] = ChatMessage(**{**vars(old), "content": content, "continuation": None})
+    # A summary would go on telling the old version.
+    state.transcript, state.view = Transcript(messages), None
+
+
+@_rule
+def _erased(state: State, event: ev.SessionErased, run_id: str) -> None:
+    """What a fork inherited is not taken out here: it is folded again, without that."""
+    erasures = state.erasures + 1
+    if event.source is None:
+        vars(state).update(vars(State.of(Session(state.tenant_id, state.user_id))))
+    state.erasures = erasures
 
 
 def _receive(state: State, *messages: ChatMessage) -> None:

@@ -254,6 +254,8 @@ class Session(_Copyable):
     """Messages that arrived in the middle of a step."""
     unresolved: tuple[Call, ...] = ()
     """Closed calls that may have taken effect all the same."""
+    erasures: int = 0
+    """Whoever began before the latest one may add no content."""
     unreadable: str | None = None
     """The type of an event that steers runs, and that this release does not know."""
 

@@ -21,6 +21,21 @@ def changes_in(
     )
 
 
+def with_changes(
+    changes: RequestChanges, messages: Sequence[ChatMessage], tools: Sequence[ToolWire]
+) -> tuple[list[ChatMessage], list[ToolWire]]:
+    """The inverse of `changes_in`."""
+    named = {tool.name: tool for tool in tools}
+    parts = [(0, len(messages))] if changes.messages is None else changes.messages
+    return (
+        [message for part in parts for message in (messages[slice(*part)] if isinstance(part, tuple) else [part])],
+        [
+            named[tool] if isinstance(tool, str) else tool
+            for tool in (tools if changes.tools is None else changes.tools)
+        ],
+    )
+
+
 def _slices(sent: Sequence[ChatMessage], base: Sequence[ChatMessage]) -> list[tuple[int, int] | ChatMessage]:
     places = {id(message): index for index, message in enumerate(base)}
     parts: list[tuple[int, int] | ChatMessage] = []

@@ -6,14 +6,17 @@ The key of the hash is the session's first salt, which erasure destroys.
 """
 
 import hmac
-import json
 import re
 from collections.abc import Iterator
 
+from pydantic_core import from_json
+
 from annalis.kernel.log.record import dump_json, encoded
+from annalis.kernel.log.sealing import ContentKey
 
 BLOB_LIMIT = 256 * 1024
 BLOB_MARK = b'"$blobs":'
+SEALED_MARK = b',"$sealed":"'
 
 _LONG_STRING = 64 * 1024
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
@@ -35,15 +38,25 @@ def blob_key(session_salt: bytes, piece: bytes) -> str:
     return encoded(hmac.digest(session_salt, piece, "sha256")).decode()
 
 
-def set_aside(content: bytes, session_salt: bytes, blobs: dict[str, bytes]) -> bytes:
-    """Move `content` into `blobs`, and return the line that refers to it."""
-    keys = []
+def set_aside(content: bytes, session_salt: bytes, blobs: dict[str, bytes], key: ContentKey | None) -> bytes:
+    """The line that stands for `content`, which is large or must be encrypted. What it refers to joins `blobs`."""
+    reference, names = _REFERENCE[content.startswith(b",")], [key.name] if key else []
+    if key and key.unsaved:
+        blobs[key.name] = key.unsaved
+    if key and len(content) <= BLOB_LIMIT:
+        return b'%b["%b"]%b%b"' % (reference, key.name.encode(), SEALED_MARK, encoded(key.seal(content)))
     for piece in filter(None, pieces(content)):
-        keys.append(blob_key(session_salt, piece))
-        blobs[keys[-1]] = piece
-    return _REFERENCE[content.startswith(b",")] + dump_json(keys)
+        piece = key.seal(piece, repeatable=True) if key else piece
+        names.append(blob_key(session_salt, piece))
+        blobs[names[-1]] = piece
+    return reference + dump_json(names)
 
 
 def referenced(content: bytes) -> list[str]:
-    """The keys of the blobs that a content line stands for; none if it is the content itself."""
-    return json.loads(content.partition(b":")[2]) if content.startswith(_REFERENCE) else []
+    """The blobs that a content line needs; none if it is the content itself."""
+    if not content.startswith(_REFERENCE):
+        return []
+    names = from_json(content[content.index(b":") + 1 : content.index(b"]") + 1])
+    if not (type(names) is list and all(type(name) is str for name in names)):
+        raise ValueError("its list of blobs is malformed")
+    return names

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
+from annalis.kernel.events import SessionErased
 from annalis.kernel.ids import checked_id
 from annalis.kernel.log.blobs import BLOB_LIMIT, set_aside
 from annalis.kernel.log.record import Prepared, Record, digest, link, new_salt
+from annalis.kernel.log.sealing import ContentKey
 
 
 class Head(NamedTuple):
@@ -16,21 +18,21 @@ class Head(NamedTuple):
     seq: int = 0
     hash: bytes = b""
     salt: bytes = b""
-    """The stream's first salt, which keys the hashes of its blobs and arguments."""
+    """The stream's first salt since any erasure, which keys the hashes of its blobs and arguments."""
 
 
 class Write:
     """Events for one stream. A store takes them only if the stream still ends at `expected`."""
 
-    __slots__ = ("_actor", "_key", "_time", "blobs", "events", "expected", "head", "stream")
+    __slots__ = ("_actor", "_cipher", "_key", "_time", "blobs", "events", "expected", "head", "stream")
 
-    def __init__(self, stream: str, head: Head, actor: str | None = None) -> None:
+    def __init__(self, stream: str, head: Head, actor: str | None = None, cipher: ContentKey | None = None) -> None:
         self.stream = stream
         self.expected = head.seq
         self.head = head
         self.events: list[tuple[str, int, str, bytes]] = []
         self.blobs: dict[str, bytes] = {}
-        self._key = stream.encode()
+        self._key, self._cipher = stream.encode(), cipher
         self._time = b""
         self._actor = b',"actor":' + to_json(checked_id("actor", actor)) if actor is not None else b""
 
@@ -50,9 +52,11 @@ class Write:
         if content:
             salt = new_salt()
             first_salt = first_salt or salt
-            if len(content) > BLOB_LIMIT:
-                content = set_aside(content, first_salt, self.blobs)
+            if self._cipher or len(content) > BLOB_LIMIT:
+                content = set_aside(content, first_salt, self.blobs, self._cipher)
             content_digest = digest(salt + content)
+        elif type(data) is SessionErased:
+            first_salt = b""
         hash_ = link(previous, self._key, seq + 1, data.type.encode(), opening, content_digest)
         self.events.append((self.stream, seq + 1, data.type, Record(opening, content, salt, b"", hash_).join()))
         self.head = Head(seq + 1, hash_, first_salt)

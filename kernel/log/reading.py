@@ -13,9 +13,10 @@ from pydantic_core import PydanticSerializationError, from_json
 from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.events import EventData, Untyped
 from annalis.kernel.ids import parse_stream
-from annalis.kernel.log.blobs import BLOB_MARK, referenced
+from annalis.kernel.log.blobs import BLOB_MARK, SEALED_MARK, referenced
 from annalis.kernel.log.chain import Head, Write
-from annalis.kernel.log.record import Record, Row, hash_of, parse_data
+from annalis.kernel.log.record import Record, Row, hash_of, is_erased, parse_data
+from annalis.kernel.log.sealing import KEY_PREFIX, decoded
 from annalis.kernel.stores.port import PAGE_ROWS, Store
 from annalis.kernel.values import pack
 
@@ -44,6 +45,8 @@ class Event(BaseModel):
     data: Any
     """A model from `annalis.kernel.events`, or a dict for a type outside the catalogue."""
     hash: str
+    erased: bool = False
+    """Its content is gone, so those fields of `data` have their defaults."""
 
     def model_dump_json(self, **options: Any) -> str:
         try:
@@ -89,6 +92,7 @@ class Entry(NamedTuple):
             traceparent=envelope.get("traceparent"),
             data=data.data if isinstance(data, Untyped) else data,
             hash=hash_of(row.state).decode(errors="replace"),
+            erased=is_erased(row.state),
         )
 
 
@@ -106,12 +110,40 @@ def decode_facts(row: Row) -> Entry:
 
 async def decode(store: Store, row: Row, exact: bool = False) -> Entry:
     try:
-        content = None
-        if BLOB_MARK in row.state and (keys := referenced(Record.split(row.state).content)):
-            content = b"".join([await read_blob(store, row.stream, key) for key in keys])
-        return _entry(row, content, exact)
+        if BLOB_MARK in row.state:
+            row = await with_content(store, row)
+        return _entry(row, None, exact)
     except (ValueError, RecursionError) as error:
         raise corrupt(row, error) from error
+
+
+async def with_content(store: Store, row: Row) -> Row:
+    """The row with its blobs in their place, and decrypted. Raises `ValueError` if it is damaged."""
+    record = Record.split(row.state)
+    if not (names := referenced(record.content)):
+        return row
+    try:
+        content = await _content(store, row.stream, record.content, names)
+    except ValueError:
+        if erased := await erased_meanwhile(store, row):
+            return erased
+        content = await _content(store, row.stream, record.content, names, fresh=True)  # A restore may change a key.
+    return row._replace(state=record._replace(content=content).join())
+
+
+async def erased_meanwhile(store: Store, row: Row) -> Row | None:
+    """The row as it is now, if its content has gone since it was read."""
+    return next((now for now in await store.read_stream(row.stream, row.seq - 1, 1) if is_erased(now.state)), None)
+
+
+async def _content(store: Store, stream: str, line: bytes, names: list[str], fresh: bool = False) -> bytes:
+    if not names[0].startswith(KEY_PREFIX):
+        return b"".join([await read_blob(store, stream, name) for name in names])
+    if (key := await store.keys.find(stream, names[0], fresh)) is None:
+        raise ValueError("its key is missing")
+    if len(names) == 1:
+        return key.open(decoded(line.partition(SEALED_MARK)[2][:-1]))
+    return b"".join([key.open(await read_blob(store, stream, name)) for name in names[1:]])
 
 
 async def head_of(store: Store, stream: str) -> Head:

@@ -104,6 +104,10 @@ def hash_of(state: bytes) -> bytes:
     return state[-45:-2]
 
 
+def is_erased(state: bytes) -> bool:
+    return state[-110:-99] == b'},"digest":'
+
+
 def salt_of(state: bytes) -> bytes:
     seal = _SEAL.fullmatch(state.rpartition(b"\n")[2])
     return (seal and seal[1]) or b""

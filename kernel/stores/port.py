@@ -1,12 +1,15 @@
 """What the kernel needs of a store. One contract suite tests every implementation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.log.chain import Write
 from annalis.kernel.log.record import Row
+
+if TYPE_CHECKING:
+    from annalis.kernel.log.keyring import Keyring
 
 FORMAT = 1
 """The version of the tables and of the bytes in them."""
@@ -19,10 +22,17 @@ TRACKING_COLUMNS = "(application_name TEXT PRIMARY KEY, notification_id BIGINT N
 CREATE_TRACKING = f"CREATE TABLE IF NOT EXISTS tracking {TRACKING_COLUMNS}"
 """Where the readers of the log keep their cursors."""
 
+SAVE_CURSOR = (
+    "INSERT INTO tracking VALUES (?,?) ON CONFLICT (application_name)"
+    " DO UPDATE SET notification_id=excluded.notification_id"
+)
 CREATE_IDENTITY = (
     "CREATE TABLE IF NOT EXISTS log_identity (id TEXT NOT NULL, generation BIGINT PRIMARY KEY, format INTEGER NOT NULL,"
     " after_position BIGINT NOT NULL)"
 )
+REWRITE_ROW = "UPDATE stored_events SET state=? WHERE originator_id=? AND originator_version=?"
+REWRITE_BLOB = "UPDATE blobs SET data=? WHERE originator_id=? AND key=? AND length(data)>0"
+BLOB_SIZES = "SELECT key, length(data) FROM blobs WHERE originator_id=? AND length(data)>0"
 IDENTITY = "SELECT id, generation, format, after_position FROM log_identity ORDER BY generation"
 
 
@@ -69,12 +79,22 @@ class Statement(NamedTuple):
     """If so, the transaction is a `Conflict` unless this statement changes a row."""
 
 
+class Batch(NamedTuple):
+    """Events of any streams, in their order, with their blobs."""
+
+    expected: dict[str, int]
+    """The `seq` at which each of those streams must end."""
+    events: list[tuple[str, int, str, bytes]]
+    blobs: list[tuple[str, str, bytes]]
+
+
 class Store(Protocol):
     """Safe to use from several threads and event loops at once."""
 
     name: str
     read_only: bool
     identity: LogIdentity
+    keys: "Keyring"
 
     async def append(self, writes: Sequence[Write]) -> None:
         """Store all of `writes` durably, or none. Raise `Conflict`, naming the stream, if one has moved on.
@@ -82,7 +102,23 @@ class Store(Protocol):
         A write with no events is only that check. If the caller is cancelled, the append may still happen.
         """
 
-    async def read_stream(self, stream: str, after: int = 0, limit: int = PAGE_ROWS) -> list[Row]:
+    async def load(self, batches: Callable[[], Iterable[Batch]]) -> None:
+        """The same for more than fits in memory. Other writers wait meanwhile."""
+
+    async def rewrite(
+        self, stream: str, states: Mapping[int, bytes] = {}, blobs: Mapping[str, bytes | None] = {}
+    ) -> None:
+        """Replace rows by `seq`, and replace or remove blobs. It is for erasure and the rotation of keys alone."""
+
+    async def settle(self) -> None:
+        """Make every change so far durable and, as far as the database can, leave no old version in its files."""
+
+    async def space(self) -> int:
+        """The bytes that the log takes on disk."""
+
+    async def read_stream(
+        self, stream: str, after: int = 0, limit: int = PAGE_ROWS, types: Sequence[str] = ()
+    ) -> list[Row]:
         """The next page of one stream. A page may be short; only an empty one means the end."""
 
     async def read_log(
@@ -90,7 +126,7 @@ class Store(Protocol):
     ) -> list[Row]:
         """The next page of the log, in commit order. A position never appears behind one that was read.
 
-        It holds only `types`, if any are given, and only events whose `seq` is a multiple of `every`.
+        If `types` or `every` are given, it holds only those types and the events whose `seq` is a multiple of that.
         """
 
     async def last_row(self, stream: str) -> Row | None: ...
@@ -104,6 +140,8 @@ class Store(Protocol):
         """Return when another process may have appended, and within about a second in any case. For one caller."""
 
     async def blob(self, stream: str, key: str) -> bytes | None: ...
+
+    async def blob_sizes(self, stream: str) -> dict[str, int]: ...
 
     async def renew_lease(self, owner: str, seconds: float) -> None:
         """Mark a process as alive for that long, by the store's clock."""

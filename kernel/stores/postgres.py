@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
@@ -14,12 +14,17 @@ from annalis.kernel.background import Background
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.ids import mint
 from annalis.kernel.log.chain import Write
+from annalis.kernel.log.keyring import Keyring
 from annalis.kernel.log.record import Row
 from annalis.kernel.signals import Signal
 from annalis.kernel.stores.port import (
+    BLOB_SIZES,
     PAGE_BYTES,
     PAGE_ROWS,
     POLL_SECONDS,
+    REWRITE_BLOB,
+    REWRITE_ROW,
+    Batch,
     LogIdentity,
     Statement,
     bad_query,
@@ -28,7 +33,7 @@ from annalis.kernel.stores.port import (
 from annalis.kernel.stores.postgres_derived import DerivedTables
 from annalis.kernel.stores.postgres_link import Link, connect, explained, is_pooled
 from annalis.kernel.stores.postgres_schema import CHANNEL, identify, initialise, translated
-from annalis.kernel.stores.postgres_writer import PostgresWriter
+from annalis.kernel.stores.postgres_writer import PostgresWriter, load
 
 _T = TypeVar("_T")
 _READERS = 4
@@ -36,7 +41,10 @@ _BACKSTOP_SECONDS = 1
 """The poll behind LISTEN, which may lose notifications."""
 _GATHER_SECONDS = 0.005
 _COLUMNS = "notification_id, originator_id, originator_version, topic, state"
-_SELECT = f"SELECT {_COLUMNS} FROM stored_events"
+_SELECT = (
+    "SELECT notification_id, originator_id, originator_version, coalesce(topic, '') AS topic,"
+    " coalesce(state, '') AS state FROM stored_events"
+)
 _REPRIEVE_SECONDS = 5
 _RENEW = (
     "WITH swept AS (DELETE FROM leases WHERE owner IN (SELECT owner FROM leases"
@@ -44,6 +52,9 @@ _RENEW = (
     " INSERT INTO leases VALUES ($1, now() + make_interval(secs => $2))"
     " ON CONFLICT (owner) DO UPDATE SET expires = excluded.expires"
 )
+_REMOVE_BLOB = "DELETE FROM blobs WHERE originator_id=? AND key=?"
+_TOUCH = "UPDATE log_identity SET format=format WHERE generation=1"
+_SIZE = "SELECT pg_total_relation_size('stored_events') + pg_total_relation_size('blobs')"
 _MISTAKES = (
     asyncpg.SyntaxOrAccessError,
     asyncpg.DataError,
@@ -57,7 +68,7 @@ class PostgresStore:
     def __init__(
         self, url: str, name: str, read_only: bool, identity: LogIdentity, pooled: bool, thread: Background
     ) -> None:
-        self.name, self.read_only, self.identity = name, read_only, identity
+        self.name, self.read_only, self.identity, self.keys = name, read_only, identity, Keyring(self)
         self._url, self._pooled, self._thread, self._origin = url, pooled, thread, mint("store")
         # Temporary tables belong to one connection. Appends and leases have their own, so no read holds them up.
         self._readers, self._writing = Link(url, name, pooled, 1 if read_only else _READERS), Link(url, name, pooled)
@@ -101,17 +112,40 @@ class PostgresStore:
         self._refuse_if_closed()
         await self._writer.append(writes)
 
-    async def read_stream(self, stream: str, after: int = 0, limit: int = PAGE_ROWS) -> list[Row]:
-        return await self._page("originator_id=? AND originator_version>?", "originator_version", stream, after, limit)
+    async def load(self, batches: Callable[[], Iterable[Batch]]) -> None:
+        refuse_if_read_only(self)
+        await self._on_thread(self._readers.use(lambda connection: load(connection, batches(), self._origin)))
+
+    async def rewrite(
+        self, stream: str, states: Mapping[int, bytes] = {}, blobs: Mapping[str, bytes | None] = {}
+    ) -> None:
+        refuse_if_read_only(self)
+        statements = [
+            Statement(REWRITE_ROW, [(state, stream, seq) for seq, state in states.items()]),
+            Statement(REWRITE_BLOB, [(data, stream, key) for key, data in blobs.items() if data]),
+            Statement(_REMOVE_BLOB, [(stream, key) for key, data in blobs.items() if not data]),
+        ]
+        await self.transact([statement for statement in statements if statement.rows])
+
+    async def settle(self) -> None:
+        """A commit that writes something and waits for the disk takes all earlier ones with it."""
+        await self.transact([Statement("SET LOCAL synchronous_commit = on"), Statement(_TOUCH)])
+
+    async def space(self) -> int:
+        return int((await self.query(_SIZE))[0][0])
+
+    async def read_stream(
+        self, stream: str, after: int = 0, limit: int = PAGE_ROWS, types: Sequence[str] = ()
+    ) -> list[Row]:
+        condition = "originator_id=? AND originator_version>?" + " AND topic = ANY(?)" * bool(types)
+        return await self._page(condition, "originator_version", stream, after, *[list(types)] * bool(types), limit)
 
     async def read_log(
         self, after: int, until: int, types: Sequence[str] = (), *, every: int = 1, limit: int = PAGE_ROWS
     ) -> list[Row]:
-        only: dict[str, Any] = {"notification_id>?": after, "notification_id<=?": until}
-        only |= ({"topic = ANY(?)": list(types)} if types else {}) | (
-            {"originator_version%?=0": every} if every > 1 else {}
-        )
-        return await self._page(" AND ".join(only), "notification_id", *only.values(), limit)
+        either = ["topic = ANY(?)"] * bool(types) + [f"originator_version%{every:d}=0"] * (every > 1)
+        condition = f"notification_id>? AND notification_id<=? AND ({' OR '.join(either) or 'true'})"
+        return await self._page(condition, "notification_id", after, until, *[list(types)] * bool(types), limit)
 
     async def last_row(self, stream: str) -> Row | None:
         rows = await self.query(f"{_SELECT} WHERE originator_id=? ORDER BY originator_version DESC LIMIT 1", (stream,))
@@ -136,6 +170,9 @@ class PostgresStore:
     async def blob(self, stream: str, key: str) -> bytes | None:
         rows = await self.query("SELECT data FROM blobs WHERE originator_id=? AND key=?", (stream, key))
         return rows[0][0] if rows else None
+
+    async def blob_sizes(self, stream: str) -> dict[str, int]:
+        return dict(await self.query(BLOB_SIZES, (stream,)))
 
     async def renew_lease(self, owner: str, seconds: float) -> None:
         change = (_RENEW, owner, seconds) if seconds else ("DELETE FROM leases WHERE owner = $1", owner)

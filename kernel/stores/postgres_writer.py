@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import asyncpg
 
 from annalis.kernel.log.chain import Write
 from annalis.kernel.signals import call_on, settle
-from annalis.kernel.stores.port import Conflict
+from annalis.kernel.stores.port import Batch, Conflict
 from annalis.kernel.stores.postgres_link import Link
 from annalis.kernel.stores.postgres_schema import APPEND
 
@@ -98,6 +98,14 @@ class PostgresWriter:
         await self._link.use(attempt)
 
 
+async def load(connection: asyncpg.Connection, batches: Iterable[Batch], origin: str) -> None:
+    async with connection.transaction():
+        for expected, events, blobs in batches:
+            tables = ([(0, *row) for row in rows] for rows in (expected.items(), events, blobs))
+            for stream in (await connection.fetchrow(APPEND, *_transposed(*tables), origin))[1]:
+                raise Conflict(stream)
+
+
 def _answer(appends: Sequence[_Append]) -> None:
     for append in appends:
         settle(append.done, append.error)
@@ -115,6 +123,10 @@ def _columns(appends: Sequence[_Append]) -> list[Sequence[Any]]:
     heads = [(number, write.stream, write.expected) for number, write in writes]
     events = [(number, *event) for number, write in writes for event in write.events]
     blobs = [(number, write.stream, *blob) for number, write in writes for blob in write.blobs.items()]
+    return _transposed(heads, events, blobs)
+
+
+def _transposed(heads: Sequence[Any], events: Sequence[Any], blobs: Sequence[Any]) -> list[Sequence[Any]]:
     return [
         column
         for rows, width in ((heads, 3), (events, 5), (blobs, 4))

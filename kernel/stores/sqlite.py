@@ -3,7 +3,8 @@
 import asyncio
 import sqlite3
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -13,9 +14,29 @@ from eventsourcing.sqlite import SQLiteDatastore
 
 from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.log.chain import Write
+from annalis.kernel.log.keyring import Keyring
 from annalis.kernel.log.record import Row
-from annalis.kernel.stores.port import PAGE_BYTES, PAGE_ROWS, POLL_SECONDS, Statement, bad_query, refuse_if_read_only
-from annalis.kernel.stores.sqlite_file import connect, create_file, explained, identify, initialise, patiently
+from annalis.kernel.stores.port import (
+    BLOB_SIZES,
+    PAGE_BYTES,
+    PAGE_ROWS,
+    POLL_SECONDS,
+    REWRITE_BLOB,
+    REWRITE_ROW,
+    Batch,
+    Statement,
+    bad_query,
+    refuse_if_read_only,
+)
+from annalis.kernel.stores.sqlite_file import (
+    LOCK_WAIT_SECONDS,
+    connect,
+    create_file,
+    explained,
+    identify,
+    initialise,
+    patiently,
+)
 from annalis.kernel.stores.sqlite_fork import keep_from_children
 from annalis.kernel.stores.sqlite_recorder import SQLiteLogRecorder
 from annalis.kernel.stores.sqlite_writer import SQLiteWriter
@@ -31,7 +52,7 @@ class SQLiteStore:
 
     def __init__(self, path: Path | None, *, read_only: bool = False, own_folder: bool = False) -> None:
         self.name = str(path or "memory://")
-        self.read_only = read_only
+        self.read_only, self.keys = read_only, Keyring(self)
         self.recorder = SQLiteLogRecorder(SQLiteDatastore(self.name, originator_id_type="text"))
         try:
             with ExitStack() as on_failure:
@@ -66,19 +87,53 @@ class SQLiteStore:
         refuse_if_read_only(self)
         await self._writer.append(writes)
 
-    async def read_stream(self, stream: str, after: int = 0, limit: int = PAGE_ROWS) -> list[Row]:
+    async def load(self, batches: Callable[[], Iterable[Batch]]) -> None:
+        refuse_if_read_only(self)
+        await self._writer.load(batches)
+
+    async def rewrite(
+        self, stream: str, states: Mapping[int, bytes] = {}, blobs: Mapping[str, bytes | None] = {}
+    ) -> None:
+        """A blob is emptied in its place. A DELETE would move its neighbours, and may leave old copies of them."""
+        refuse_if_read_only(self)
+        await self.transact(
+            [
+                Statement(REWRITE_ROW, [(state, stream, seq) for seq, state in states.items()]),
+                Statement(REWRITE_BLOB, [(data or b"", stream, key) for key, data in blobs.items()]),
+            ]
+        )
+
+    async def settle(self) -> None:
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        while not await self._writer.empty_wal():
+            if time.monotonic() > deadline:
+                raise AgentError(
+                    ErrorCode.STORE_UNAVAILABLE,
+                    f"The change is made, but another connection keeps an old version of {self.name} in use. "
+                    "End its transaction, and do this again.",
+                    retryable=True,
+                )
+            await asyncio.sleep(0.005)
+
+    async def space(self) -> int:
+        return int((await self.query("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"))[0][0])
+
+    async def read_stream(
+        self, stream: str, after: int = 0, limit: int = PAGE_ROWS, types: Sequence[str] = ()
+    ) -> list[Row]:
+        only = f" AND {_is_among(types)}" if types else ""
         return self._page(
-            f"{_SELECT} WHERE originator_id=? AND originator_version>? ORDER BY originator_version LIMIT ?",
-            (stream, after, limit),
+            f"{_SELECT} WHERE originator_id=? AND originator_version>?{only} ORDER BY originator_version LIMIT ?",
+            (stream, after, *types, limit),
         )
 
     async def read_log(
         self, after: int, until: int, types: Sequence[str] = (), *, every: int = 1, limit: int = PAGE_ROWS
     ) -> list[Row]:
-        only = f" AND topic IN ({','.join('?' * len(types))})" if types else ""
+        either = [_is_among(types)] * bool(types) + [f"originator_version%{every:d}=0"] * (every > 1)
         return self._page(
-            f"{_SELECT} WHERE rowid>? AND rowid<=? AND originator_version%?=0{only} ORDER BY rowid LIMIT ?",
-            (after, until, every, *types, limit),
+            f"{_SELECT} WHERE rowid>? AND rowid<=? AND ({' OR '.join(either) or 1}) ORDER BY rowid LIMIT ?",
+            (after, until, *types, limit),
         )
 
     async def last_row(self, stream: str) -> Row | None:
@@ -100,7 +155,10 @@ class SQLiteStore:
 
     async def blob(self, stream: str, key: str) -> bytes | None:
         rows = await self.query("SELECT CAST(data AS BLOB) FROM blobs WHERE originator_id=? AND key=?", (stream, key))
-        return rows[0][0] if rows else None
+        return (rows[0][0] or None) if rows else None
+
+    async def blob_sizes(self, stream: str) -> dict[str, int]:
+        return dict(await self.query(BLOB_SIZES, (stream,)))
 
     async def renew_lease(self, owner: str, seconds: float) -> None:
         renew = Statement(f"INSERT OR REPLACE INTO leases VALUES (?, {_NOW} + ?)", [(owner, seconds)])
@@ -147,3 +205,7 @@ class SQLiteStore:
         except sqlite3.Error as error:
             raise explained(error, self.name) from error
         return rows
+
+
+def _is_among(types: Sequence[str]) -> str:
+    return f"topic IN ({','.join('?' * len(types))})"

@@ -53,7 +53,13 @@ def identify(connection: sqlite3.Connection, name: str) -> LogIdentity | None:
 def initialise(connection: sqlite3.Connection, name: str, schema: Sequence[str]) -> LogIdentity:
     """Set the connection up for durable writes. Create the log unless another process has just done so."""
     identity = identify(connection, name)  # First, so that a foreign file is left untouched.
-    for pragma in ("journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "wal_autocheckpoint=8000"):
+    for pragma in (
+        "journal_mode=WAL",
+        "synchronous=FULL",
+        "fullfsync=ON",
+        "secure_delete=ON",
+        "wal_autocheckpoint=8000",
+    ):
         connection.execute(f"PRAGMA {pragma}")
     if identity is None:
         connection.execute("BEGIN IMMEDIATE")

@@ -9,7 +9,7 @@ import asyncio
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from annalis.kernel.log.chain import Write
 from annalis.kernel.signals import call_on, settle
-from annalis.kernel.stores.port import Conflict, Statement
+from annalis.kernel.stores.port import Batch, Conflict, Statement
 from annalis.kernel.stores.sqlite_file import explained, is_busy, patiently
 from annalis.kernel.stores.sqlite_recorder import SQLiteLogRecorder
 
@@ -25,6 +25,7 @@ _QUICK_SECONDS = 0.001
 _SECONDS_PER_EVENT = 0.00002  # Inserting holds the GIL on any thread, so it does not count as the disk's time.
 _CHECKPOINT_PAGES = 250
 """A short WAL is soon reused, and syncing a file that does not grow takes half the time."""
+_ADD_BLOB = "INSERT OR IGNORE INTO blobs VALUES (?,?,?)"
 _HEAD = "SELECT coalesce(max(originator_version), 0) FROM stored_events WHERE originator_id=?"
 
 
@@ -59,12 +60,37 @@ class SQLiteWriter:
         return append.done
 
     def transact(self, statements: Sequence[Statement]) -> asyncio.Future[None]:
+        return self._on_thread(partial(self._run_statements, statements))
+
+    def load(self, batches: Callable[[], Iterable[Batch]]) -> asyncio.Future[None]:
+        def insert(connection: sqlite3.Connection = self._connection) -> None:
+            connection.execute("BEGIN IMMEDIATE")
+            with connection:
+                for expected, events, blobs in batches():
+                    for stream, seq in expected.items():
+                        if connection.execute(_HEAD, (stream,)).fetchone()[0] != seq:
+                            raise Conflict(stream)
+                    connection.executemany(_ADD_BLOB, blobs)
+                    self._recorder.insert_rows(connection, events)
+            self._count_pages(_CHECKPOINT_PAGES + 1)
+
+        return self._on_thread(insert)
+
+    async def empty_wal(self) -> bool:
+        """False if a reader or a writer is in the way."""
+        busy: list[int] = []
+        await self._on_thread(
+            lambda: busy.extend(self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone())
+        )
+        return not busy[0]
+
+    def _on_thread(self, action: Callable[[], None]) -> asyncio.Future[None]:
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         def job() -> None:
             failure = None
             try:
-                self._exclusively(partial(self._run_statements, statements))
+                self._exclusively(action)
             except Exception as error:
                 failure = explained(error, self._name)
             call_on(done.get_loop(), settle, done, failure)
@@ -82,7 +108,7 @@ class SQLiteWriter:
 
     def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
         group = self._gathering.pop(loop)
-        small = not any(write.blobs for append in group for write in append.writes)
+        small = not any(len(blob) > 1024 for writes, _ in group for write in writes for blob in write.blobs.values())
         if small and self._slowness < 0.5 and self.lock.acquire(blocking=False):
             try:
                 return self._answer(group, self._commit(group))
@@ -123,7 +149,7 @@ class SQLiteWriter:
                         heads[write.stream] = write.head.seq
                         rows += write.events
                         for key, blob in write.blobs.items():
-                            connection.execute("INSERT OR IGNORE INTO blobs VALUES (?,?,?)", (write.stream, key, blob))
+                            connection.execute(_ADD_BLOB, (write.stream, key, blob))
             self._recorder.insert_rows(connection, rows)
         slow = time.perf_counter() - started > _QUICK_SECONDS + len(rows) * _SECONDS_PER_EVENT
         self._slowness += (slow - self._slowness) / 8

@@ -8,11 +8,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from annalis import Event, Runtime
+from annalis.history import no_session
 from annalis.projections.runs import RunStatus
 from annalis.services.cli.output import Json, listing, one_line, report
 from annalis.services.cli.target import DEFAULT, Target
 from annalis.services.transcript import transcript
-from annalis.sessions import no_session
 
 Limit = Annotated[int | None, Parameter(help="At most this many.")]
 

@@ -15,8 +15,8 @@ from annalis import (
     ToolUncertain,
     tool,
 )
+from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import Stream
-from annalis.kernel.journal import Folded, fold
 from annalis.projections.snapshots import load_snapshot
 from annalis.wiring import PROJECTIONS
 from tests.stage import Model, call, recording, sql

@@ -1,0 +1,75 @@
+"""A session's past: its state at any event, the request of any attempt, and forks from there."""
+
+from collections.abc import Sequence
+
+from annalis.kernel import events as ev
+from annalis.kernel.arguments import counted
+from annalis.kernel.core.forking import calls_left_in_doubt
+from annalis.kernel.engine import Engine
+from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
+from annalis.kernel.folding import Folded, fold
+from annalis.kernel.ids import Stream, Tenants, mint
+from annalis.kernel.log.erasure import erasures_of, wiped_at
+from annalis.kernel.log.reading import decode, stream_pages
+from annalis.kernel.log.record import Prepared
+from annalis.kernel.requests import RecordedRequest, recorded_request
+from annalis.kernel.stores.port import Conflict
+
+
+async def folded_at(engine: Engine, stream: Stream, seq: int | None) -> Folded:
+    """The session just after its event `seq`, or as it is now."""
+    now = (await engine.journals.open(stream)).folded
+    if not now.head.seq:
+        raise no_session(stream.id, stream.tenant)
+    if seq is None or counted("The seq of an event", seq) == now.head.seq:
+        return now
+    if seq > now.head.seq:
+        raise InvalidInput(f"Session {stream.id!r} has no event {seq}: its last is {now.head.seq}.")
+    then = await fold(engine.store, stream.key, Folded.empty(stream.key), seq)
+    if seq < (wiped := await wiped_at(engine.store, stream.key)):
+        raise _erased(stream, wiped)
+    return then
+
+
+async def request_at(engine: Engine, stream: Stream, seq: int | None) -> RecordedRequest:
+    """The latest request up to the event `seq`."""
+    now, store, latest = await folded_at(engine, stream, None), engine.store, None
+    async for rows in stream_pages(store, stream.key, last=now.head.seq if seq is None else counted("seq", seq)):
+        latest = next((row for row in reversed(rows) if row.type == ev.ModelRequested.type), latest)
+    if latest is None:
+        until = "" if seq is None else f" up to its event {seq}"
+        raise AgentError(ErrorCode.NOT_FOUND, f"Session {stream.id!r} has sent no request{until}.")
+    then, event = await folded_at(engine, stream, latest.seq), (await decode(store, latest)).data
+    for erasure in await erasures_of(store, stream.key):
+        if erasure.covers(latest):
+            raise _erased(stream, erasure.row.seq)
+    if not isinstance(event, ev.ModelRequested):
+        raise AgentError(ErrorCode.STORE_NEWER, f"Event {latest.seq} is from a newer Annalis. Upgrade to read it.")
+    return recorded_request(then.state, latest.seq, event)
+
+
+async def fork(
+    engine: Engine, parent: Stream, at: int | None, child: Stream, actor: str | None, edits: Sequence[Prepared] = ()
+) -> None:
+    """It copies nothing, so an erasure of the parent that comes between the read and the commit loses no race."""
+    state, head, _ = await folded_at(engine, parent, None if at is None else counted("at", at, 1))
+    forked = ev.SessionForked(
+        parent=parent.id,
+        at=head.seq,
+        parent_hash=head.hash.decode(),
+        user_id=state.user_id,
+        in_doubt=calls_left_in_doubt(state, mint),
+    )
+    try:
+        await engine.create_sessions({child: [forked, *edits]}, actor)
+    except Conflict:
+        raise AgentError(ErrorCode.CONFLICT, f"There is a session {child.id!r} already.") from None
+
+
+def no_session(session_id: str, tenant_id: Tenants) -> AgentError:
+    scope = f" in tenant {tenant_id!r}" if isinstance(tenant_id, str) else ""
+    return AgentError(ErrorCode.NOT_FOUND, f"There is no session {session_id!r}{scope}.")
+
+
+def _erased(stream: Stream, seq: int) -> AgentError:
+    return AgentError(ErrorCode.SESSION_ERASED, f"What session {stream.id!r} held before its event {seq} is erased.")

@@ -1,0 +1,87 @@
+"""Erasure by age."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from annalis.erasing import Eraser, ErasureReport, SessionName
+from annalis.kernel.core.interventions import calls_in_doubt
+from annalis.kernel.events import SessionErased
+from annalis.kernel.ids import Stream, Tenants, parse_stream
+from annalis.kernel.log.chain import Write
+from annalis.kernel.log.erasure import Removed, survey
+from annalis.kernel.log.reading import head_of
+from annalis.kernel.log.record import prepare
+from annalis.kernel.stores.port import Conflict
+from annalis.projections.inbox import UncertainCalls
+from annalis.projections.ledger import stamp
+from annalis.projections.projection import where
+from annalis.projections.runs import OPEN, RunList
+from annalis.projections.sessions import SessionList
+from annalis.wiring import Parts
+
+_BATCH = 100
+
+
+async def prune(parts: Parts, cutoff: datetime, tenant_id: Tenants, actor: str, dry_run: bool) -> ErasureReport:
+    eraser = None if dry_run else Eraser(parts, actor)
+    clause, params = where(tenant_id)
+    # The newest first, so that a fork is settled before its parent.
+    select = f"SELECT tenant_id, id, events FROM {{table}} {clause} AND active_at>'' AND active_at<?"
+    rows = await parts.projector.query(SessionList, f"{select} ORDER BY created_at DESC", [*params, stamp(cutoff)])
+    ends = {Stream(tenant, "session", id_): seq for tenant, id_, seq in rows}
+    old, needed, gone = list(ends), await _unfinished(parts, ends), dict[Stream, None]()
+    for start in range(0, len(old), _BATCH):
+        while True:
+            going = await _free(parts, [each for each in old[start : start + _BATCH] if each not in needed], gone)
+            try:
+                if eraser:
+                    await _record(parts, {stream: ends[stream] for stream in going}, actor)
+                gone |= going
+                break
+            except Conflict as conflict:
+                needed.add(parse_stream(conflict.key))
+    names, kept = _names(list(gone)), _names([stream for stream in old if stream not in gone])
+    if eraser:
+        return await eraser.finish(names, kept)
+    removed = Removed()
+    for stream in gone:
+        removed = removed.plus((await survey(parts.store, stream.key, lambda _: True))[2])
+    return ErasureReport(names, *removed, kept=kept)
+
+
+async def _unfinished(parts: Parts, among: dict[Stream, int]) -> set[Stream]:
+    """The sessions with an open run or an unknown outcome, whose arguments someone has yet to see."""
+    select, query = "SELECT DISTINCT tenant_id, session_id FROM {table} WHERE ", parts.projector.query
+    found = {Stream(tenant, "session", id_) for tenant, id_ in await query(RunList, select + OPEN)}
+    for tenant, id_ in await query(UncertainCalls, select + "status='pending'"):
+        stream = Stream(tenant, "session", id_)
+        if stream in among and calls_in_doubt((await parts.engine.journals.open(stream)).state, frozenset()):
+            found.add(stream)
+    return found
+
+
+async def _free(parts: Parts, streams: Sequence[Stream], gone: dict[Stream, None]) -> dict[Stream, None]:
+    """Those whose forks all go too."""
+    going: dict[Stream, None] = {}
+    table = await parts.projector.current_table(SessionList.name)
+    for stream in streams:
+        select = f"SELECT id FROM {table} WHERE tenant_id=? AND forked_from=? AND active_at>''"
+        forks = [stream._replace(id=id_) for (id_,) in await parts.store.query(select, (stream.tenant, stream.id))]
+        if all(fork in gone or fork in going for fork in forks):
+            going[stream] = None
+    return going
+
+
+async def _record(parts: Parts, ends: dict[Stream, int], actor: str) -> None:
+    """A `Conflict` for a session that has come back to life."""
+    writes, erased = [], prepare(SessionErased(reason="retention"))
+    for stream, seq in ends.items():
+        writes.append(write := Write(stream.key, await head_of(parts.store, stream.key), actor))
+        if write.expected != seq:
+            raise Conflict(stream.key)
+        write.add(erased)
+    await parts.engine.commit(*writes)
+
+
+def _names(streams: Sequence[Stream]) -> list[SessionName]:
+    return [SessionName(stream.tenant, stream.id) for stream in streams]

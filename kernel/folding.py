@@ -1,0 +1,103 @@
+"""From a stream's events, and for a fork its ancestors', to a session's state."""
+
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from annalis.kernel import events as ev
+from annalis.kernel.core.evolve import evolve
+from annalis.kernel.core.forking import inherited
+from annalis.kernel.core.state import Session, State
+from annalis.kernel.ids import parse_stream
+from annalis.kernel.log.chain import Head
+from annalis.kernel.log.erasure import erasures_of
+from annalis.kernel.log.reading import Entry, corrupt, decode, decode_facts, stream_pages
+from annalis.kernel.log.record import Row, hash_of, salt_of
+from annalis.kernel.stores.port import Store
+
+OnEvent = Callable[[Entry, State], object]
+"""Takes each event of the stream itself, and the state after it, which it must not keep. True ends the fold there."""
+
+_SPECIAL = frozenset(kind.type for kind in (ev.SessionForked, ev.SessionErased, ev.SessionCompacted, ev.SessionEdited))
+
+
+class Folded(NamedTuple):
+    """A state, and the point in the stream that it stands for."""
+
+    state: State
+    head: Head
+    size: int = 0
+    """Roughly the bytes of content behind it."""
+
+    @classmethod
+    def empty(cls, stream: str) -> "Folded":
+        return cls(State.of(Session(parse_stream(stream).tenant)), Head())
+
+
+class _Heritage(NamedTuple):
+    state: State
+    size: int = 0
+    lost_at: int = 0
+    """The position of an ancestor's erasure. Before it, indexes into the transcript count messages that are gone."""
+
+
+async def fold(
+    store: Store, stream: str, start: Folded, last: int = sys.maxsize, until: OnEvent | None = None
+) -> Folded:
+    """Carry `start` forward to the end of the stream, to the event `last`, or until `until` says so."""
+    return await _fold(store, stream, start, last, until, None)
+
+
+async def _fold(
+    store: Store, stream: str, start: Folded, last: int, until: OnEvent | None, heritage: _Heritage | None
+) -> Folded:
+    state, (seq, hash_, salt), size = start
+    async for rows in stream_pages(store, stream, seq, last):
+        state = state.copy()
+        for row in rows:
+            if row.seq != (seq := seq + 1):
+                raise corrupt(row, f"event {seq} before it is missing")
+            entry = await decode(store, row)
+            if row.type not in _SPECIAL:
+                evolve(state, entry.data, entry.envelope.get("run"))
+            elif isinstance(event := entry.data, ev.SessionForked):
+                heritage = heritage or await _heritage(store, row)
+                state, size = inherited(heritage.state, event), heritage.size
+            elif isinstance(event, ev.SessionErased):
+                if event.source is not None and start.head.seq:
+                    return await fold(store, stream, Folded.empty(stream), last, until)
+                evolve(state, event, None)
+                salt = b""
+            elif not (heritage and row.position < heritage.lost_at):
+                evolve(state, event, entry.run_id)
+            salt, size = salt or salt_of(row.state), size + entry.size
+            if until and until(entry, state):
+                return Folded(state, Head(seq, hash_of(row.state), salt), size)
+        hash_ = hash_of(rows[-1].state)
+    return Folded(state, Head(seq, hash_, salt), size)
+
+
+async def _heritage(store: Store, first: Row) -> _Heritage:
+    """The parent at the cut. It loops, because forks of forks go deeper than Python's stack."""
+    heritage, cuts = _Heritage(Folded.empty(first.stream).state), list[tuple[Row, str, ev.SessionForked]]()
+    while isinstance(forked := decode_facts(first).data, ev.SessionForked):
+        parent = parent_of(first, forked)
+        wipes = [erasure.row for erasure in await erasures_of(store, parent) if erasure.is_whole]
+        if later := [wipe.position for wipe in wipes if wipe.seq > forked.at]:
+            heritage = heritage._replace(lost_at=later[0])
+            break
+        cuts.append((first, parent, forked))
+        rows = await store.read_stream(parent, 0, 1)
+        if wipes or not rows or rows[0].position >= first.position:
+            break
+        first = rows[0]
+    for row, parent, forked in reversed(cuts):
+        state, head, size = await _fold(store, parent, Folded.empty(parent), forked.at, None, heritage)
+        if head.hash.decode(errors="replace") != forked.parent_hash:
+            raise corrupt(row, f"event {forked.at} of its parent {forked.parent!r} is missing or changed")
+        heritage = heritage._replace(state=state, size=size)
+    return heritage
+
+
+def parent_of(row: Row, forked: ev.SessionForked) -> str:
+    return parse_stream(row.stream)._replace(id=forked.parent).key

@@ -1,0 +1,40 @@
+"""What a model was sent, from the log alone."""
+
+from dataclasses import dataclass
+
+from annalis.kernel import events as ev
+from annalis.kernel.core.state import State, Transcript
+from annalis.kernel.effects.request_changes import with_changes
+from annalis.kernel.messages import ChatMessage
+from annalis.kernel.models import ResponseFormatWire, ToolWire
+
+
+@dataclass(frozen=True, slots=True)
+class RecordedRequest:
+    """One attempt, as its provider was given it: after compaction and middleware."""
+
+    seq: int
+    """Of its `model.requested` event."""
+    attempt_id: str
+    model: str
+    purpose: str | None
+    """Set for a request beside the conversation, such as a summary's."""
+    messages: list[ChatMessage]
+    tools: list[ToolWire]
+    response_format: ResponseFormatWire | None = None
+    withheld: bool = False
+    """A request beside the conversation is not recorded if its agent guards its output."""
+
+
+def recorded_request(state: State, seq: int, event: ev.ModelRequested) -> RecordedRequest:
+    """`state` is the session's at that event."""
+    facts = (seq, event.attempt_id, event.model, event.purpose)
+    if event.purpose:
+        return RecordedRequest(*facts, *with_changes(event.changes or _NONE, [], []), withheld=event.changes is None)
+    agent, then = state.definition or ev.AgentConfigured(), state.copy()
+    then.transcript = Transcript(state.transcript.messages(0, event.history))
+    sent = with_changes(event.changes or _NONE, then.history(state.view), agent.tools or [])
+    return RecordedRequest(*facts, *sent, agent.response_format or None)
+
+
+_NONE = ev.RequestChanges()
