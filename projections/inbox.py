@@ -20,7 +20,7 @@ _CLOSE = "UPDATE {table} SET status=?, actor=?, edit=? WHERE tenant_id=? AND id=
 
 
 def _opened(entry: Entry, stream: Stream, id_: str, tool: str, user_id: str | None = None) -> list[Change]:
-    return [(_OPEN, (stream.tenant, id_, stream.id, entry.run_id, user_id, tool, entry.row.position))]
+    return [(_OPEN, (stream.tenant, id_, stream.id, entry.run_id or "", user_id, tool, entry.row.position))]
 
 
 def _closed(entry: Entry, stream: Stream, id_: str, status: str, edit: str | None = None) -> list[Change]:
