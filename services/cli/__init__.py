@@ -8,7 +8,18 @@ import sys
 from cyclopts import App, CycloptsError, Parameter
 
 from annalis import AgentError, ErrorCode
-from annalis.services.cli import decisions, limits, listings, running, serving, spending, stack, status, upkeep
+from annalis.services.cli import (
+    decisions,
+    limits,
+    listings,
+    replaying,
+    running,
+    serving,
+    spending,
+    stack,
+    status,
+    upkeep,
+)
 from annalis.services.cli.output import Exit, complain
 
 app = App(
@@ -45,7 +56,7 @@ for command in (
         decisions.cancel,
         decisions.reconcile,
     ),
-    *(listings.sessions, listings.runs, listings.events, listings.replay),
+    *(listings.sessions, listings.runs, listings.events, replaying.replay),
     *(upkeep.verify, upkeep.rebuild, upkeep.relay),
     *(stack.up, status.status),
 ):

@@ -10,9 +10,8 @@ from cyclopts import Parameter
 from annalis import Event, Runtime
 from annalis.history import no_session
 from annalis.projections.runs import RunStatus
-from annalis.services.cli.output import Json, listing, one_line, report
+from annalis.services.cli.output import Json, listing, one_line
 from annalis.services.cli.target import DEFAULT, Target
-from annalis.services.transcript import transcript
 
 Limit = Annotated[int | None, Parameter(help="At most this many.")]
 
@@ -73,14 +72,6 @@ async def events(
                 sys.stdout.write(f"{event.model_dump_json(ensure_ascii=True) if json else _event_line(event)}\n")
                 if follow:
                     sys.stdout.flush()
-
-
-async def replay(session: str, /, *, json: Json = False, target: Target = DEFAULT) -> None:
-    """Tell what happened in a session, from its events alone."""
-    async with target.reading() as runtime:
-        await require_session(runtime, session, target)
-        async for line in transcript(runtime.events(session, tenant_id=target.tenant_id)):
-            report(line, str(line), json)
 
 
 async def require_session(runtime: Runtime, session: str | None, target: Target) -> None:
