@@ -66,7 +66,7 @@ async def _is_there(store: Store, session: _Session, warnings: list[str]) -> boo
     if not (rows := [row async for page in pages for row in page]):
         return False
     if rows[0].type == ev.SessionAppended.type and is_erased(rows[0].state):
-        warnings.append(f"{session.place}: session {session.stream.id!r} has been erased, so it is not imported again.")
+        warnings.append(f"{session.place}: session {session.stream.id!r} has been erased, so nothing is added to it.")
         return True
     stored = [(await decode(store, row)).data for row in rows]
     if list(map(_spelled, stored)) != [_spelled(each.data) for each in session.appends]:

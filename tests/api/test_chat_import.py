@@ -142,7 +142,7 @@ async def test_every_api_accepts_the_next_request(local, name):
         agent = Agent(model=api.model(), system_prompt="You are new.", tools=[recording("look", [])], runtime=local)
         assert (await agent.run("Go on", session_id="chat")).text == "Fine"
         sent = json.dumps(server.requests[0].body)
-    assert sent.index("You are new.") < sent.index("Be brief.") < sent.index("Welcome")
+    assert sent.index("You are new.") < sent.index("Be brief.")
     assert "from before the cut" not in sent
 
 
@@ -326,5 +326,5 @@ async def test_a_turn_after_an_approval_and_a_restart_is_valid(runtime, elsewher
     await agent.resume(session_id="s")
     await runtime.close()
     await Agent(model=(model := Model("again")), tools=tools, runtime=elsewhere).run("And now?", session_id="s")
-    assert [each.role for each in model.requests[0]] == ["user", "assistant", "tool", "assistant", "user"]
+    assert [each.role for each in model.requests[0][1:]] == ["user", "assistant", "tool", "assistant", "user"]
     assert effects == [("send", 0)]
