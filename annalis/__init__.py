@@ -126,6 +126,10 @@ from annalis.providers.constructors import (
 from annalis.providers.factory import init_chat_model
 from annalis.providers.scripted import MockModelProvider, ScriptedModelProvider
 from annalis.result import AgentResult, ExecutedToolCall
+from annalis.import_report import ImportReport
+from annalis.transfer import verify_export
+from annalis.kernel.log.checkpoint import Checkpoint
+from annalis.own_session import AgentSnapshot
 from annalis.runtime import Runtime, default_runtime
 from annalis.streaming import AgentStream, DoneEvent, StreamEvent, collect_stream
 from annalis.worker import Worker

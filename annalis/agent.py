@@ -28,6 +28,8 @@ from annalis.kernel.messages import ChatMessage, Input, checked_content, checked
 from annalis.kernel.progress import Audience
 from annalis.kernel.stores.port import Conflict
 from annalis.kernel.tools import Tool
+from collections.abc import Mapping
+from annalis.own_session import AgentSnapshot, OwnSession
 from annalis.options import AgentOptions, ResumeOptions, RunOptions, SessionManager
 from annalis.result import AgentResult
 from annalis.runs import same_session
@@ -44,20 +46,27 @@ class Agent:
         self.options = options = replace(options, **fields) if options else AgentOptions(**fields)
         self._blueprint = blueprint_of(options)
         self.name, self.description = options.name, options.description
-        self.session_id = checked_id("session_id", (options.session_manager or SessionManager()).session_id)
-        """The agent's own session: that of every run that names none."""
         self.state = options.state if isinstance(options.state, AgentState) else AgentState(options.state)
         """The state of its own session."""
         self.timeline: list[dict[str, Any]] = []
-        """What this object has done in its own session: `rev`, `kind` (`run` or `resume`), `label` and `at`."""
+        """What this object has done in its own session: `rev`, `kind`, `label` and `at`."""
         self._runtime = options.runtime or default_runtime()
         self._asks_user = any(tool.asks_user for tool in self.tools)
-        self._journal: Journal | None = None
-        self._initial_messages = checked_messages(options.initial_messages or ())
-        seeds = self.state.take_as_seeds()
-        if self._initial_messages:
-            seeds.append(prepare(ev.SessionAppended(messages=self._initial_messages), "initial_messages"))
+        seeds, initial = self.state.take_as_seeds(), checked_messages(options.initial_messages or ())
+        if initial:
+            seeds.append(prepare(ev.SessionAppended(messages=initial), "initial_messages"))
         self._blueprint = replace(self._blueprint, seeds=seeds)
+        session_id = (options.session_manager or SessionManager()).session_id
+        self._own = OwnSession(session_id, self.state, self._blueprint.plan.definition.system_prompt, initial)
+
+    @property
+    def session_id(self) -> str:
+        """The agent's own session: that of every run that names none."""
+        return self._own.stream.id
+
+    @session_id.setter
+    def session_id(self, session_id: str) -> None:
+        self._own.stream, self._own.journal = Stream.session(session_id, DEFAULT_TENANT), None
 
     @property
     def runtime(self) -> Runtime:
@@ -77,10 +86,7 @@ class Agent:
     @property
     def messages(self) -> list[ChatMessage]:
         """The system prompt and the transcript of its own session, as this process last saw them."""
-        if self._journal and self._journal.state.definition:
-            return self._journal.state.history()
-        prompt = self._blueprint.plan.definition.system_prompt
-        return [*([ChatMessage(role="system", content=prompt)] if prompt else []), *self._initial_messages]
+        return self._own.messages()
 
     async def run(self, input_text: Input, **options: Unpack[RunOptions]) -> AgentResult:
         """Answer one input. Raise `RunSuspended` if the run must wait for a person, and `AgentError` if it fails."""
@@ -108,6 +114,39 @@ class Agent:
     ) -> AgentStream:
         """`resume`, as it happens."""
         return AgentStream(partial(self._resume, session_id, options), self.options.events, public_message_events)
+
+    async def branch(self, label: str | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
+        """An agent whose own session is a fork of this one's. `overrides` replace some of its options."""
+        snapshot = await self._own.current(self.runtime._parts)
+        start = snapshot.state if isinstance(self.options.state, AgentState) else self.options.state
+        fields = {"state": start, "session_manager": None, **(overrides or {})}
+        child = type(self)(replace(self.options, **fields))
+        if child.runtime.store_url != self.runtime.store_url:
+            raise InvalidInput("A branch stays in its parent's store. To move a session, export and import it.")
+        if fields["state"] is not start:
+            snapshot = replace(snapshot, state=child.state.get())
+        await child._own.move_to(child.runtime._parts, snapshot, new_id=child.session_id)
+        child.timeline += self.timeline
+        for agent in (self, child):
+            agent._note(agent._own.stream, "branch", label)
+        return child
+
+    async def edit_message(self, id_or_index: str | int, content: Input) -> ChatMessage:
+        """Go on in a fork in which one of `messages` has other content. `session_id` changes; the old session stays."""
+        edited = await self._own.edit(self.runtime._parts, id_or_index, content, self._blueprint.chain.input_redactors)
+        self._note(self._own.stream, "edit", f"message {id_or_index}")
+        return edited
+
+    def take_snapshot(self) -> AgentSnapshot:
+        """Its own session, as this process last saw it."""
+        return self._own.snapshot()
+
+    async def load_snapshot(self, snapshot: AgentSnapshot) -> None:
+        """Go on in a fork from that point. `session_id` changes; the old session stays."""
+        if not isinstance(snapshot, AgentSnapshot):
+            raise InvalidInput(f"load_snapshot takes what take_snapshot gave, not a {type(snapshot).__name__}.")
+        await self._own.move_to(self.runtime._parts, snapshot)
+        self._note(self._own.stream, "branch", f"event {snapshot.seq} of {snapshot.session_id}")
 
     def with_tools(self, *tools: Tool) -> Self:
         """A copy with more tools, and with a fresh session and state."""
@@ -197,8 +236,8 @@ class Agent:
         role: Role = "run",
     ) -> AgentResult:
         engine, user_id, deps = (await self.runtime._parts()).engine, options.get("user_id"), options.get("deps")
-        if own := self._is_own(stream):
-            self._journal = engine.journals.get(stream)
+        if own := stream == self._own.stream:
+            self._own.journal = engine.journals.get(stream)
         if deps is None and self.options.deps:
             check_user(session := (await engine.journals.open(stream)).state, user_id)
             try:
@@ -231,10 +270,7 @@ class Agent:
             self.session_id if session_id is None else session_id, DEFAULT_TENANT if tenant_id is None else tenant_id
         )
 
-    def _is_own(self, stream: Stream) -> bool:
-        return stream.id == self.session_id and stream.tenant == DEFAULT_TENANT
-
     def _note(self, stream: Stream, kind: str, label: str | None = None) -> None:
-        if self._is_own(stream):
+        if stream == self._own.stream:
             entry = {"rev": len(self.timeline) + 1, "kind": kind, "label": label and label[:80]}
             self.timeline.append({**entry, "at": datetime.now(UTC)})

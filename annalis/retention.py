@@ -8,7 +8,7 @@ from annalis.kernel.core.interventions import calls_in_doubt
 from annalis.kernel.events import SessionErased
 from annalis.kernel.ids import Stream, Tenants, parse_stream
 from annalis.kernel.log.chain import Write
-from annalis.kernel.log.erasure import Removed, survey
+from annalis.kernel.log.erasure import Removed, survey, wiped_at
 from annalis.kernel.log.reading import head_of
 from annalis.kernel.log.record import prepare
 from annalis.kernel.stores.port import Conflict
@@ -65,8 +65,10 @@ async def _free(parts: Parts, streams: Sequence[Stream], gone: dict[Stream, None
     going: dict[Stream, None] = {}
     table = await parts.projector.current_table(SessionList.name)
     for stream in streams:
-        select = f"SELECT id FROM {table} WHERE tenant_id=? AND forked_from=? AND active_at>''"
-        forks = [stream._replace(id=id_) for (id_,) in await parts.store.query(select, (stream.tenant, stream.id))]
+        select = f"SELECT id, forked_at FROM {table} WHERE tenant_id=? AND forked_from=? AND active_at>''"
+        rows = await parts.store.query(select, (stream.tenant, stream.id))
+        wiped = await wiped_at(parts.store, stream.key) if rows else 0
+        forks = [stream._replace(id=id_) for id_, at in rows if at >= wiped]
         if all(fork in gone or fork in going for fork in forks):
             going[stream] = None
     return going

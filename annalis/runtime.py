@@ -19,7 +19,13 @@ from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id
 from annalis.kernel.log.reading import Event
 from annalis.kernel.log.record import prepare_custom
 from annalis.kernel.log.sealing import host_keys
-from annalis.kernel.log.verification import VerifyReport, verify
+from annalis.kernel.log.verification import VerifyReport
+from annalis.auditing import OnProgress, Scan, take_checkpoint, trusted, verify
+from annalis.transfer import File, export, import_file
+from annalis.import_report import ImportReport
+from annalis.kernel.ids import ALL_TENANTS
+from annalis.kernel.stores.port import refuse_if_read_only
+from annalis.kernel.log.checkpoint import Checkpoint, KeyFile
 from annalis.kernel.stores import StoreAddress
 from annalis.projections.custom import Projection, checked_projections
 from annalis.read_models import Projections
@@ -27,10 +33,6 @@ from annalis.restoring import start_generation
 from annalis.runs import Runs
 from annalis.sessions import Sessions
 from annalis.wiring import PROJECTIONS, Settings, Wiring
-
-OnProgress = Callable[[int, int], None]
-"""Takes how much is done, and how much there is in all."""
-
 
 class Runtime:
     """Where agents keep their log. It opens on first use, and serves any number of threads and event loops.
@@ -127,17 +129,49 @@ class Runtime:
         self,
         session_id: str | None = None,
         *,
+        checkpoint: Checkpoint | KeyFile | None = None,
+        public_key: KeyFile | None = None,
+        derived: bool = False,
         tenant_id: Tenants = DEFAULT_TENANT,
         on_progress: OnProgress | None = None,
     ) -> VerifyReport:
-        """Check the hash chains. The report is true if they hold, and otherwise names the first broken event."""
-        selection, store = Selection.of(tenant_id, session_id), (await self._parts()).store
-        end = await store.last_position()
-        pages = selected_pages(store, selection, 0, end)
-        report = await verify(store, pages, lambda row: on_progress(row.position, end) if on_progress else None)
-        if session_id is not None and report.ok and not report.events:
-            raise no_session(session_id, tenant_id)
-        return report
+        """Check the hash chains. The report is true if they hold, and otherwise names the first broken event.
+
+        A `checkpoint`, or its file, decides the tenants. `derived` also compares snapshots and projections with the log.
+        """
+        if isinstance(against := trusted(checkpoint, public_key), VerifyReport):
+            return against
+        return await verify(await self._parts(), tenant_id, session_id, against, derived, on_progress)
+
+    async def checkpoint(
+        self, *, private_key: KeyFile | None = None, tenant_id: Tenants = ALL_TENANTS, on_progress: OnProgress | None = None
+    ) -> Checkpoint:
+        """Verify the log, and return a digest of it to keep elsewhere. `private_key` is a PEM file to sign it with."""
+        made = await take_checkpoint((await self._parts()).store, tenant_id, on_progress)
+        return made if private_key is None else made.signed(private_key)
+
+    async def export(
+        self,
+        file: File,
+        *,
+        session_id: str | None = None,
+        tenant_id: Tenants = DEFAULT_TENANT,
+        on_progress: OnProgress | None = None,
+    ) -> int:
+        """Write events and blobs as JSON Lines, to a new path or a binary file, and return the number of events."""
+        store = (await self._parts()).store
+        return await export(store, file, Scan(store, tenant_id, session_id, on_progress))
+
+    async def import_file(
+        self, file: File, *, session_id: str | None = None, actor: str | None = None, tenant_id: Tenants = ALL_TENANTS
+    ) -> ImportReport:
+        """Add what the store lacks of an export or of chat transcripts: all of it, or nothing."""
+        return await import_file(self._parts, file, session_id, tenant_id, actor_or_user(actor))
+
+    async def rotate_key(self, *, actor: str | None = None) -> int:
+        """Wrap every session's key with the first of the encryption keys, and return how many were changed."""
+        refuse_if_read_only(store := (await self._parts()).store)
+        return await store.keys.rotate(actor_or_user(actor))
 
     async def rebuild(self, projection: str | None = None, *, on_progress: OnProgress | None = None) -> list[str]:
         """Build one projection, or all, again from the log alone, and return their names. Runs go on meanwhile."""

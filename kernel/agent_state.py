@@ -75,6 +75,15 @@ class AgentState:
         for change in list(self._unsaved.values()):
             self._change(change)
 
+    def start_again(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        """For an agent that moves to a session with the values `stored`."""
+        self._values, self._unsaved, self._erasures = dict(stored), {}, None
+        for key in stored.keys() - wanted.keys():
+            self.delete(key)
+        for key, value in wanted.items():
+            if key not in stored or pack(value) != pack(stored[key]):
+                self.set(key, value)
+
     def _change(self, change: Prepared) -> None:
         event = cast(StateChanged, change.data)
         if event.deleted:

@@ -1,7 +1,10 @@
 """From a stream's events, and for a fork its ancestors', to a session's state."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from annalis.kernel.errors import AgentError
+from annalis.kernel.log.reading import row_at
 from typing import NamedTuple
 
 from annalis.kernel import events as ev
@@ -77,20 +80,35 @@ async def _fold(
     return Folded(state, Head(seq, hash_, salt), size)
 
 
+async def ancestors_of(store: Store, first: Row) -> list[str]:
+    """The streams behind the one that starts with `first`, the nearest first, as far as they can be read."""
+    found = []
+    with suppress(AgentError):
+        async for _, parent, _ in _cuts(store, first):
+            found.append(parent)
+    return found
+
+
+async def _cuts(store: Store, first: Row) -> AsyncIterator[tuple[Row, str, ev.SessionForked]]:
+    """It loops, because forks of forks go deeper than Python's stack."""
+    while first.type == ev.SessionForked.type and isinstance(forked := decode_facts(first).data, ev.SessionForked):
+        yield first, (parent := parse_stream(first.stream)._replace(id=forked.parent).key), forked
+        if (earlier := await row_at(store, parent, 1)) is None or earlier.position >= first.position:
+            return
+        first = earlier
+
+
 async def _heritage(store: Store, first: Row) -> _Heritage:
-    """The parent at the cut. It loops, because forks of forks go deeper than Python's stack."""
-    heritage, cuts = _Heritage(Folded.empty(first.stream).state), list[tuple[Row, str, ev.SessionForked]]()
-    while isinstance(forked := decode_facts(first).data, ev.SessionForked):
-        parent = parent_of(first, forked)
+    """The parent at the cut."""
+    heritage, cuts = _Heritage(Folded.empty(first.stream).state), []
+    async for row, parent, forked in _cuts(store, first):
         wipes = [erasure.row for erasure in await erasures_of(store, parent) if erasure.is_whole]
         if later := [wipe.position for wipe in wipes if wipe.seq > forked.at]:
             heritage = heritage._replace(lost_at=later[0])
+        else:
+            cuts.append((row, parent, forked))
+        if wipes:
             break
-        cuts.append((first, parent, forked))
-        rows = await store.read_stream(parent, 0, 1)
-        if wipes or not rows or rows[0].position >= first.position:
-            break
-        first = rows[0]
     for row, parent, forked in reversed(cuts):
         state, head, size = await _fold(store, parent, Folded.empty(parent), forked.at, None, heritage)
         if head.hash.decode(errors="replace") != forked.parent_hash:
@@ -99,5 +117,3 @@ async def _heritage(store: Store, first: Row) -> _Heritage:
     return heritage
 
 
-def parent_of(row: Row, forked: ev.SessionForked) -> str:
-    return parse_stream(row.stream)._replace(id=forked.parent).key

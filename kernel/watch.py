@@ -48,6 +48,10 @@ class Watch:
             if listener is not source:
                 listener(seq)
 
+    def announce_all(self) -> None:
+        self._on_local_commit()
+        self._tell(dict.fromkeys(self._listeners.copy()))
+
     def close(self) -> None:
         """Wake every listener, to find that it is closed."""
         self.closed = True

@@ -19,6 +19,7 @@ from annalis.projections.copies import CREATE_FAULTS, FACTS_ONLY, Copy
 from annalis.projections.projection import Projection, as_statements
 
 _CURSOR = re.compile(r"projection_\w+:\d+")
+_COMPARISONS = 20
 _BATCH_SECONDS = 0.5
 _WORTH_SAVING = 1000
 """Events that a query would otherwise scan again and again."""
@@ -103,6 +104,31 @@ class Projector:
 
             await self._has_older_version(live := Copy.live(self.projections[name]))
             await self._rebuild(live, report)
+
+    async def wrong_rows(self, name: str) -> int:
+        """Fold the log into a temporary table, as far as the live one has come, and count the rows that differ."""
+        live = Copy.live(self.projections[name])
+        if (position := await self._position(live)) is None:
+            return 0
+        if position > await self._store.last_position():
+            return 1
+        await self._store.transact((fresh := live.private).reset(await self._position(fresh)))
+        pairs = [*zip(live.tables, fresh.tables, strict=True)]
+        counts = [
+            *(f"(SELECT count(*) FROM (SELECT * FROM {a} EXCEPT SELECT * FROM {b}) AS extra)" for a, b in pairs),
+            *(f"(SELECT count(*) FROM (SELECT * FROM {b} EXCEPT SELECT * FROM {a}) AS lacking)" for a, b in pairs),
+            *(f"abs((SELECT count(*) FROM {a}) - (SELECT count(*) FROM {b}))" for a, b in pairs),
+        ]
+        # One statement sees the live table and its cursor at one moment.
+        select = f"SELECT notification_id, {', '.join(counts)} FROM tracking WHERE application_name=?"
+        for _ in range(_COMPARISONS):
+            await self._catch_up(fresh, position)
+            for now, *wrong in await self._rows(select, live.cursor_name):
+                if now == await self._position(fresh) or now <= 0:
+                    return int(max(wrong)) * (now > 0)
+                position = now
+        message = f"The projection {name!r} changes faster than it can be compared. Verify a backup, or stop the writers."
+        raise AgentError(ErrorCode.CONFLICT, message, retryable=True)
 
     async def forget_content(self, position: int) -> None:
         """After the erasure at `position`: leave none of its content in any table, whoever's projection it is.

@@ -22,7 +22,7 @@ from annalis.kernel.ids import parse_stream
 from annalis.kernel.log.blobs import BLOB_LIMIT, blob_key, pieces
 from annalis.kernel.log.chain import Head
 from annalis.kernel.log.erasure import ERASED, erasures_of
-from annalis.kernel.log.reading import read_blob
+from annalis.kernel.log.reading import read_blob, row_at
 from annalis.kernel.log.record import Row, hash_of
 from annalis.kernel.log.sealing import KEY_PREFIX, ContentKey, key_name
 from annalis.kernel.messages import ChatMessage
@@ -120,12 +120,19 @@ async def _cut_segments(store: Store, table: str, stream: str, last_seq: int, af
         messages = await _sealed(store, stream, head, text, key)
         core: tuple[bytes | None, int | None] = (None, None)
         if _due(folded) > last_seq:
-            text = _CORE.dump_json(
-                _Core(state.session(), head.hash.decode(), head.salt.decode()), exclude_defaults=True
-            )
-            core = await _sealed(store, stream, head, text, key)
+            core = await _sealed(store, stream, head, _core_json(folded), key)
         changes.append((_INSERT, (stream, head.seq + 1, *messages, *core, _due(folded))))
     return changes
+
+
+def snapshot_json(folded: Folded) -> tuple[bytes, bytes]:
+    """All that a snapshot keeps, in a form in which NaN equals itself."""
+    return _core_json(folded), _MESSAGES.dump_json(folded.state.transcript.messages(), exclude_defaults=True)
+
+
+def _core_json(folded: Folded) -> bytes:
+    state, head, _ = folded
+    return _CORE.dump_json(_Core(state.session(), head.hash.decode(), head.salt.decode()), exclude_defaults=True)
 
 
 def _due(folded: Folded) -> int:
@@ -137,8 +144,7 @@ def _due(folded: Folded) -> int:
 async def _read_core(store: Store, stream: str, next_seq: int, text: bytes, check: int) -> Folded:
     core = _CORE.validate_json(await _opened(store, stream, next_seq, text, check))
     head = Head(next_seq - 1, core.hash.encode(), core.salt.encode())
-    rows = await store.read_stream(stream, head.seq - 1, limit=1)
-    if not rows or hash_of(rows[0].state) != head.hash:
+    if not (row := await row_at(store, stream, head.seq)) or hash_of(row.state) != head.hash:
         raise ValueError("the snapshot is of another history")
     return Folded(State.of(core.session), head)
 

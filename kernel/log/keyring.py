@@ -14,12 +14,16 @@ from annalis.kernel.events import KeySet
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, parse_stream
 from annalis.kernel.log.chain import Head, Write
 from annalis.kernel.log.record import hash_of, prepare
-from annalis.kernel.log.sealing import ContentKey, HostKey, key_name, wrapper_of
+from annalis.kernel.log.sealing import KEY_PREFIX, ContentKey, HostKey, key_name, wrapper_of
 from annalis.kernel.stores.port import Conflict, Store
 
 KEYS_STREAM = Stream(DEFAULT_TENANT, "log", "keys").key
 
 _CACHED_KEYS = 4096
+_WRAPPED_KEYS = (
+    f"SELECT originator_id, key, data FROM blobs WHERE (originator_id, key) > (?, ?) AND key LIKE '{KEY_PREFIX}%'"
+    " AND length(data) > 0 ORDER BY originator_id, key LIMIT 1000"
+)
 _REMEDY = "Give it as encryption_key= or ANNALIS_ENCRYPTION_KEY."
 
 
@@ -56,9 +60,6 @@ class Keyring:
     def unwrap(self, stream: str, name: str, wrapped: bytes) -> ContentKey:
         return self._host(wrapper_of(wrapped), f"Session {parse_stream(stream).id!r}").unwrap(stream, name, wrapped)
 
-    def can_unwrap(self, wrapped: bytes) -> bool:
-        return wrapper_of(wrapped) in self._hosts
-
     async def new_key(self, stream: str, erasures: int) -> tuple[ContentKey, Write]:
         """A key, and the check that must share its commit."""
         while self._current[0] is None:
@@ -67,14 +68,27 @@ class Keyring:
         host = self._host(str(fingerprint), f"The store {self._store.name}")
         return host.new_key(stream, key_name(erasures)), Write(KEYS_STREAM, head)
 
-    async def rotate(self, actor: str) -> HostKey:
-        """Make the first of the host keys the store's. The store's present one must be among them."""
+    async def rotate(self, actor: str) -> int:
+        """Make the first of the host keys the store's, wrap every session key with it, and count those."""
         await self.load()
-        while (fingerprint := self._current[0]) != self._first().fingerprint:
+        while (fingerprint := self._current[0]) != (first := self._first()).fingerprint:
             if fingerprint:
                 self._host(fingerprint, f"The store {self._store.name}")
-            await self._set(self._first(), actor)
-        return self._first()
+            await self._set(first, actor)
+        count, after = 0, ("", "")
+        while rows := await self._store.query(_WRAPPED_KEYS, after):
+            for stream, name, wrapped in rows:
+                try:
+                    if wrapper_of(wrapped) != first.fingerprint:
+                        rewrapped = first.wrap(stream, self.unwrap(stream, name, wrapped))
+                        await self._store.rewrite(stream, blobs={name: rewrapped})
+                        count += 1
+                except ValueError as error:
+                    message = f"Session {parse_stream(stream).id!r} is corrupt: {error}. Restore or erase it, and rotate again."
+                    raise AgentError(ErrorCode.STORE_CORRUPT, message) from error
+            after = rows[-1][:2]
+        await self._store.settle()
+        return count
 
     async def _set(self, host: HostKey, actor: str | None) -> None:
         write = Write(KEYS_STREAM, self._current[1], actor)

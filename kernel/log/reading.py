@@ -133,7 +133,12 @@ async def with_content(store: Store, row: Row) -> Row:
 
 async def erased_meanwhile(store: Store, row: Row) -> Row | None:
     """The row as it is now, if its content has gone since it was read."""
-    return next((now for now in await store.read_stream(row.stream, row.seq - 1, 1) if is_erased(now.state)), None)
+    now = await row_at(store, row.stream, row.seq)
+    return now if now and is_erased(now.state) else None
+
+
+async def row_at(store: Store, stream: str, seq: int) -> Row | None:
+    return next((row for row in await store.read_stream(stream, seq - 1, 1) if row.seq == seq), None)
 
 
 async def _content(store: Store, stream: str, line: bytes, names: list[str], fresh: bool = False) -> bytes:

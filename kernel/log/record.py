@@ -32,7 +32,7 @@ MAX_CONTENT_BYTES = 32 * 1024 * 1024
 MAX_FACT_BYTES = 64 * 1024
 
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
-_SEAL = re.compile(rb'\}(?:,"salt":"([\w-]{22})"|,"digest":"([\w-]{43})")?,"hash":"([\w-]{43})"\}')
+SEAL = re.compile(rb'\}(?:,"salt":"([\w-]{22})"|,"digest":"([\w-]{43})")?,"hash":"([\w-]{43})"\}')
 _CUSTOM_TYPE = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
 
 
@@ -68,7 +68,7 @@ class Record(NamedTuple):
     @classmethod
     def split(cls, state: bytes) -> "Record":
         opening, content, seal = state.split(b"\n")
-        if not (found := _SEAL.fullmatch(seal)):
+        if not (found := SEAL.fullmatch(seal)):
             raise ValueError("its seal is malformed")
         return cls(opening, content, *found.groups(b""))
 
@@ -109,7 +109,7 @@ def is_erased(state: bytes) -> bool:
 
 
 def salt_of(state: bytes) -> bytes:
-    seal = _SEAL.fullmatch(state.rpartition(b"\n")[2])
+    seal = SEAL.fullmatch(state.rpartition(b"\n")[2])
     return (seal and seal[1]) or b""
 
 

@@ -15,7 +15,7 @@ from cyclopts import Parameter
 
 from annalis.kernel.values import as_text, pack
 from annalis.observability import printable
-from annalis.runtime import OnProgress
+from annalis.auditing import OnProgress
 
 Json = Annotated[bool, Parameter(help="Print JSON Lines.")]
 

@@ -13,15 +13,6 @@ from annalis.services.cli.target import DEFAULT, Target
 _CHECK_SECONDS = 1
 
 
-async def verify(session: str | None = None, /, *, json: Json = False, target: Target = DEFAULT) -> Exit:
-    """Check the hash chains, and name the first broken event."""
-    async with target.reading() as runtime:
-        with progress_bar("Verifying") as on_progress:
-            found = await runtime.verify(session, tenant_id=target.tenants(session), on_progress=on_progress)
-    report({"ok": found.ok, "events": found.events, "streams": found.streams, "broken": found.broken}, str(found), json)
-    return Exit.DONE if found else Exit.FAILED
-
-
 async def rebuild(
     projection: str | None = None, /, *, app: OwnProjections = None, json: Json = False, target: Target = DEFAULT
 ) -> None:

@@ -1,0 +1,89 @@
+"""Exporting to a file, verifying one, and importing one."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import IO
+
+from annalis.auditing import Scan, trusted
+from annalis.erasing import Eraser
+from annalis.import_report import ImportReport
+from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
+from annalis.kernel.ids import ALL_TENANTS, DEFAULT_TENANT, Tenants
+from annalis.kernel.log.checkpoint import Checkpoint, KeyFile
+from annalis.kernel.log.export_file import ExportReader, ExportWriter, read_header
+from annalis.kernel.log.importing import Importer
+from annalis.kernel.log.verification import VerifyReport
+from annalis.kernel.stores.port import Store, refuse_if_read_only
+from annalis.kernel.watch import ANY_STREAM
+from annalis.wiring import Wiring
+
+File = str | os.PathLike[str] | IO[bytes]
+
+
+async def export(store: Store, file: File, scan: Scan) -> int:
+    with _writing(file) as opened:
+        if not (report := await ExportWriter(store, opened).write(scan)):
+            raise AgentError(ErrorCode.STORE_CORRUPT, f"{report} A broken log is not exported.")
+    return report.events
+
+
+async def verify_export(
+    file: File, *, checkpoint: Checkpoint | KeyFile | None = None, public_key: KeyFile | None = None
+) -> VerifyReport:
+    """Check an exported file, without a store or a key."""
+    if isinstance(against := trusted(checkpoint, public_key), VerifyReport):
+        return against
+    with _reading(file) as opened:
+        if not (header_line := read_header(opened)[0]):
+            return VerifyReport(0, 0, problem="Line 1 is not the start of an Annalis export in UTF-8.")
+        return await ExportReader(opened, header_line, against).read()
+
+
+async def import_file(wiring: Wiring, file: File, session_id: str | None, tenant_id: Tenants, actor: str) -> ImportReport:
+    with _reading(file) as opened:
+        header_line, start = read_header(opened)
+        if not header_line:
+            from annalis.chats import MAX_BYTES, import_chats
+
+            name, tenant = Path(str(getattr(opened, "name", "chat"))).name, DEFAULT_TENANT if tenant_id is ALL_TENANTS else tenant_id
+            data = start + opened.read(MAX_BYTES + 1)
+            return await import_chats(wiring, data, name, session_id=session_id, tenant_id=tenant, actor=actor)
+        if session_id is not None:
+            raise InvalidInput("An export keeps its sessions' ids, which its hashes cover.")
+        refuse_if_read_only((parts := await wiring()).store)
+        with tempfile.TemporaryFile() as spool:
+            await (importer := Importer(parts.store, opened, header_line, tenant_id, spool)).run()
+    parts.engine.watch.announce_all()
+    await Eraser(parts, actor).finish([])  # The file may tell of erasures of what the store had.
+    return ImportReport(importer.sessions, importer.added, importer.skipped, [])
+
+
+def _reading(file: File) -> AbstractContextManager[IO[bytes]]:
+    if not isinstance(file, str | os.PathLike):
+        return nullcontext(file)
+    try:
+        return open(file, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise AgentError(ErrorCode.NOT_FOUND, f"Cannot read {file}: {error.strerror}.") from None
+
+
+@contextmanager
+def _writing(file: File) -> Iterator[IO[bytes]]:
+    """A path gets the whole export, for its owner alone, or stays as it is."""
+    if not isinstance(file, str | os.PathLike):
+        yield file
+        return
+    if (path := Path(file).resolve()).exists():
+        raise AgentError(ErrorCode.CONFLICT, f"{file} exists. Remove it, or choose another name.")
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".annalis-") as folder:
+            with open(draft := Path(folder, path.name), "xb", opener=lambda at, flags: os.open(at, flags, 0o600)) as opened:
+                yield opened
+                opened.flush()
+                os.fsync(opened.fileno())
+            draft.replace(path)
+    except OSError as error:
+        raise AgentError(ErrorCode.STORE_UNAVAILABLE, f"Cannot write {file}: {error.strerror}.") from None

@@ -1,0 +1,41 @@
+"""Comparing what was derived from the log with the log."""
+
+from annalis.kernel.errors import AgentError, ErrorCode
+from annalis.kernel.folding import Folded, fold
+from annalis.kernel.ids import parse_stream
+from annalis.kernel.stores.port import MissingTable, Store
+from annalis.projections.projector import Projector
+from annalis.projections.snapshots import Snapshots, load_snapshot, snapshot_json
+
+
+async def first_difference(store: Store, projector: Projector) -> str | None:
+    """`store` must be able to keep temporary tables, as one that is read-only does."""
+    for name in projector.projections:
+        if name != Snapshots.name and (count := await projector.wrong_rows(name)):
+            return f"The projection {name!r} differs from the log in {count:,} row(s). Run `annalis rebuild {name}`."
+    after = ""
+    try:
+        select = "SELECT DISTINCT stream FROM projection_snapshots WHERE stream>? ORDER BY stream LIMIT 1000"
+        while streams := await store.query(select, (after,)):
+            for (after,) in streams:
+                if not await _is_true(store, after):
+                    tenant, _, name = parse_stream(after)
+                    cause = f"The snapshot of session {name!r} (tenant {tenant!r}) differs from the log."
+                    return f"{cause} Run `annalis rebuild snapshots`."
+    except MissingTable:
+        pass
+    return None
+
+
+async def _is_true(store: Store, stream: str) -> bool:
+    """Both are carried to the same event, which passes any erasure that has yet to reach the snapshot."""
+    for _ in range(2):  # An erasure or a rebuild may come between the reads.
+        if (snapshot := await load_snapshot(store, stream)) is None:
+            if not await store.query("SELECT 1 FROM projection_snapshots WHERE stream=? LIMIT 1", (stream,)):
+                return True
+            continue
+        erased = (carried := await fold(store, stream, snapshot)).state.erasures != snapshot.state.erasures
+        seen = carried if erased else snapshot
+        if snapshot_json(seen) == snapshot_json(await fold(store, stream, Folded.empty(stream), seen.head.seq)):
+            return True
+    return False
