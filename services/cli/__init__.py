@@ -13,6 +13,8 @@ from annalis.services.cli import (
     limits,
     listings,
     replaying,
+    privacy,
+    records,
     running,
     serving,
     spending,
@@ -57,7 +59,9 @@ for command in (
         decisions.reconcile,
     ),
     *(listings.sessions, listings.runs, listings.events, replaying.replay),
-    *(upkeep.verify, upkeep.rebuild, upkeep.relay),
+    *(records.fork, records.verify, records.checkpoint, records.export, records.import_),
+    *(privacy.erase, privacy.prune, privacy.rotate_key),
+    *(upkeep.rebuild, upkeep.relay),
     *(stack.up, status.status),
 ):
     app.command(command)
