@@ -9,6 +9,7 @@ from annalis.conversation import (
 )
 from annalis.cost_options import CostOptions, ModelPrice, TokenBudgets
 from annalis.erasing import ErasureReport
+from annalis.import_report import ImportReport
 from annalis.kernel.accounting.catalog import Adjustment, Band, PriceRule, PricingCatalog, Rate, Rounding
 from annalis.kernel.accounting.limits import Budget, Limit, Period
 from annalis.kernel.accounting.report import CostReport
@@ -40,6 +41,7 @@ from annalis.kernel.errors import (
 )
 from annalis.kernel.guardrails import Guardrail, GuardrailResult, Guardrails
 from annalis.kernel.ids import ALL_TENANTS
+from annalis.kernel.log.checkpoint import Checkpoint
 from annalis.kernel.log.reading import Event
 from annalis.kernel.log.verification import BrokenEvent, VerifyReport
 from annalis.kernel.messages import (
@@ -105,6 +107,7 @@ from annalis.middleware import (
 )
 from annalis.observability import console_events
 from annalis.options import AgentOptions, ApprovalOptions, SessionManager
+from annalis.own_session import AgentSnapshot
 from annalis.projections.custom import Projection
 from annalis.projections.ledger_queries import UsageTotal
 from annalis.projections.projector import ProjectionStatus
@@ -126,12 +129,9 @@ from annalis.providers.constructors import (
 from annalis.providers.factory import init_chat_model
 from annalis.providers.scripted import MockModelProvider, ScriptedModelProvider
 from annalis.result import AgentResult, ExecutedToolCall
-from annalis.import_report import ImportReport
-from annalis.transfer import verify_export
-from annalis.kernel.log.checkpoint import Checkpoint
-from annalis.own_session import AgentSnapshot
 from annalis.runtime import Runtime, default_runtime
 from annalis.streaming import AgentStream, DoneEvent, StreamEvent, collect_stream
+from annalis.transfer import verify_export
 from annalis.worker import Worker
 
 __all__ = [
@@ -143,6 +143,7 @@ __all__ = [
     "AgentMiddleware",
     "AgentOptions",
     "AgentResult",
+    "AgentSnapshot",
     "AgentState",
     "AgentStream",
     "AnthropicOptions",
@@ -156,6 +157,7 @@ __all__ = [
     "BudgetSuspended",
     "ChargeLine",
     "ChatMessage",
+    "Checkpoint",
     "ClearToolUsesEdit",
     "CommunicationCapabilities",
     "CompleteOptions",
@@ -176,6 +178,7 @@ __all__ = [
     "HitlInterrupt",
     "HookContext",
     "HybridConversationManager",
+    "ImportReport",
     "InvalidInput",
     "Limit",
     "MediaBlock",
@@ -278,5 +281,6 @@ __all__ = [
     "tool_retry",
     "tool_strategy",
     "validate_model_request",
+    "verify_export",
     "vertex",
 ]

@@ -1,5 +1,6 @@
 """The agent: a model, its tools and its rules. Its sessions live in the runtime's log, not in this object."""
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -22,15 +23,13 @@ from annalis.kernel.core.terms import OnBusy, Opening, Role
 from annalis.kernel.effects.scope import Caller, current_scope
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, checked_id, mint
-from annalis.kernel.journal import Journal
 from annalis.kernel.log.record import prepare
 from annalis.kernel.messages import ChatMessage, Input, checked_content, checked_messages
 from annalis.kernel.progress import Audience
 from annalis.kernel.stores.port import Conflict
 from annalis.kernel.tools import Tool
-from collections.abc import Mapping
-from annalis.own_session import AgentSnapshot, OwnSession
 from annalis.options import AgentOptions, ResumeOptions, RunOptions, SessionManager
+from annalis.own_session import AgentSnapshot, OwnSession
 from annalis.result import AgentResult
 from annalis.runs import same_session
 from annalis.runtime import Runtime, default_runtime

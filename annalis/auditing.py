@@ -25,7 +25,9 @@ OnProgress = Callable[[int, int], None]
 class Scan:
     """Whole streams as of one moment: a tenant's, every tenant's, or a session with those that it was forked from."""
 
-    def __init__(self, store: Store, tenant_id: Tenants, session_id: str | None, on_progress: OnProgress | None) -> None:
+    def __init__(
+        self, store: Store, tenant_id: Tenants, session_id: str | None, on_progress: OnProgress | None
+    ) -> None:
         self.position = 0
         """Of the last row so far."""
         self._store, self._selection, self._on_progress = store, Selection.of(tenant_id, session_id), on_progress

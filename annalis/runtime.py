@@ -2,37 +2,36 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from datetime import datetime
 from typing import Self
 
 from annalis.approvals import Approvals
+from annalis.auditing import OnProgress, Scan, take_checkpoint, trusted, verify
 from annalis.budgets import Budgets
 from annalis.bus.address import ENVIRONMENT, BusAddress, bus_address
 from annalis.costs import Costs
-from annalis.history import no_session
+from annalis.import_report import ImportReport
 from annalis.intake import Redact, adding, redactors_of
 from annalis.kernel.actors import actor_or_user
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
-from annalis.kernel.feed import Selection, feed, selected_pages
-from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id
+from annalis.kernel.feed import Selection, feed
+from annalis.kernel.ids import ALL_TENANTS, DEFAULT_TENANT, Stream, Tenants, checked_id
+from annalis.kernel.log.checkpoint import Checkpoint, KeyFile
 from annalis.kernel.log.reading import Event
 from annalis.kernel.log.record import prepare_custom
 from annalis.kernel.log.sealing import host_keys
 from annalis.kernel.log.verification import VerifyReport
-from annalis.auditing import OnProgress, Scan, take_checkpoint, trusted, verify
-from annalis.transfer import File, export, import_file
-from annalis.import_report import ImportReport
-from annalis.kernel.ids import ALL_TENANTS
-from annalis.kernel.stores.port import refuse_if_read_only
-from annalis.kernel.log.checkpoint import Checkpoint, KeyFile
 from annalis.kernel.stores import StoreAddress
+from annalis.kernel.stores.port import refuse_if_read_only
 from annalis.projections.custom import Projection, checked_projections
 from annalis.read_models import Projections
 from annalis.restoring import start_generation
 from annalis.runs import Runs
 from annalis.sessions import Sessions
+from annalis.transfer import File, export, import_file
 from annalis.wiring import PROJECTIONS, Settings, Wiring
+
 
 class Runtime:
     """Where agents keep their log. It opens on first use, and serves any number of threads and event loops.
@@ -137,14 +136,18 @@ class Runtime:
     ) -> VerifyReport:
         """Check the hash chains. The report is true if they hold, and otherwise names the first broken event.
 
-        A `checkpoint`, or its file, decides the tenants. `derived` also compares snapshots and projections with the log.
+        A `checkpoint`, or its file, decides the tenants. `derived` compares snapshots and projections too.
         """
         if isinstance(against := trusted(checkpoint, public_key), VerifyReport):
             return against
         return await verify(await self._parts(), tenant_id, session_id, against, derived, on_progress)
 
     async def checkpoint(
-        self, *, private_key: KeyFile | None = None, tenant_id: Tenants = ALL_TENANTS, on_progress: OnProgress | None = None
+        self,
+        *,
+        private_key: KeyFile | None = None,
+        tenant_id: Tenants = ALL_TENANTS,
+        on_progress: OnProgress | None = None,
     ) -> Checkpoint:
         """Verify the log, and return a digest of it to keep elsewhere. `private_key` is a PEM file to sign it with."""
         made = await take_checkpoint((await self._parts()).store, tenant_id, on_progress)

@@ -17,7 +17,6 @@ from annalis.kernel.log.export_file import ExportReader, ExportWriter, read_head
 from annalis.kernel.log.importing import Importer
 from annalis.kernel.log.verification import VerifyReport
 from annalis.kernel.stores.port import Store, refuse_if_read_only
-from annalis.kernel.watch import ANY_STREAM
 from annalis.wiring import Wiring
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -42,13 +41,18 @@ async def verify_export(
         return await ExportReader(opened, header_line, against).read()
 
 
-async def import_file(wiring: Wiring, file: File, session_id: str | None, tenant_id: Tenants, actor: str) -> ImportReport:
+async def import_file(
+    wiring: Wiring, file: File, session_id: str | None, tenant_id: Tenants, actor: str
+) -> ImportReport:
     with _reading(file) as opened:
         header_line, start = read_header(opened)
         if not header_line:
             from annalis.chats import MAX_BYTES, import_chats
 
-            name, tenant = Path(str(getattr(opened, "name", "chat"))).name, DEFAULT_TENANT if tenant_id is ALL_TENANTS else tenant_id
+            name, tenant = (
+                Path(str(getattr(opened, "name", "chat"))).name,
+                DEFAULT_TENANT if tenant_id is ALL_TENANTS else tenant_id,
+            )
             data = start + opened.read(MAX_BYTES + 1)
             return await import_chats(wiring, data, name, session_id=session_id, tenant_id=tenant, actor=actor)
         if session_id is not None:
@@ -65,7 +69,7 @@ def _reading(file: File) -> AbstractContextManager[IO[bytes]]:
     if not isinstance(file, str | os.PathLike):
         return nullcontext(file)
     try:
-        return open(file, "rb")  # noqa: SIM115
+        return open(file, "rb")
     except OSError as error:
         raise AgentError(ErrorCode.NOT_FOUND, f"Cannot read {file}: {error.strerror}.") from None
 
@@ -80,7 +84,9 @@ def _writing(file: File) -> Iterator[IO[bytes]]:
         raise AgentError(ErrorCode.CONFLICT, f"{file} exists. Remove it, or choose another name.")
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".annalis-") as folder:
-            with open(draft := Path(folder, path.name), "xb", opener=lambda at, flags: os.open(at, flags, 0o600)) as opened:
+            with open(
+                draft := Path(folder, path.name), "xb", opener=lambda at, flags: os.open(at, flags, 0o600)
+            ) as opened:
                 yield opened
                 opened.flush()
                 os.fsync(opened.fileno())

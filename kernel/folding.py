@@ -3,18 +3,17 @@
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from annalis.kernel.errors import AgentError
-from annalis.kernel.log.reading import row_at
 from typing import NamedTuple
 
 from annalis.kernel import events as ev
 from annalis.kernel.core.evolve import evolve
 from annalis.kernel.core.forking import inherited
 from annalis.kernel.core.state import Session, State
+from annalis.kernel.errors import AgentError
 from annalis.kernel.ids import parse_stream
 from annalis.kernel.log.chain import Head
 from annalis.kernel.log.erasure import erasures_of
-from annalis.kernel.log.reading import Entry, corrupt, decode, decode_facts, stream_pages
+from annalis.kernel.log.reading import Entry, corrupt, decode, decode_facts, row_at, stream_pages
 from annalis.kernel.log.record import Row, hash_of, salt_of
 from annalis.kernel.stores.port import Store
 
@@ -115,5 +114,3 @@ async def _heritage(store: Store, first: Row) -> _Heritage:
             raise corrupt(row, f"event {forked.at} of its parent {forked.parent!r} is missing or changed")
         heritage = heritage._replace(state=state, size=size)
     return heritage
-
-

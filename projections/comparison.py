@@ -1,6 +1,5 @@
 """Comparing what was derived from the log with the log."""
 
-from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import parse_stream
 from annalis.kernel.stores.port import MissingTable, Store

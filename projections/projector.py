@@ -125,9 +125,11 @@ class Projector:
             await self._catch_up(fresh, position)
             for now, *wrong in await self._rows(select, live.cursor_name):
                 if now == await self._position(fresh) or now <= 0:
-                    return int(max(wrong)) * (now > 0)
+                    return int(max(wrong)) if now > 0 else 0
                 position = now
-        message = f"The projection {name!r} changes faster than it can be compared. Verify a backup, or stop the writers."
+        message = (
+            f"The projection {name!r} changes faster than it can be compared. Verify a backup, or stop the writers."
+        )
         raise AgentError(ErrorCode.CONFLICT, message, retryable=True)
 
     async def forget_content(self, position: int) -> None:

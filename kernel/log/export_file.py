@@ -1,9 +1,9 @@
 """The log as JSON Lines. It is verified as it is written, and as it is read.
 
-    {"annalis_export":1}
-    {"stream":"...","blob":"<name>","data":"<base64>"}           ahead of the first event that needs it
-    {"stream":"...","seq":1,"type":"...","state":"..."}          the stored row; as a string, its bytes survive any tool
-    {"events":1,"digest":"..."}                                  as in a checkpoint
+{"annalis_export":1}
+{"stream":"...","blob":"<name>","data":"<base64>"}           ahead of the first event that needs it
+{"stream":"...","seq":1,"type":"...","state":"..."}          the stored row; as a string, its bytes survive any tool
+{"events":1,"digest":"..."}                                  as in a checkpoint
 """
 
 import asyncio
@@ -80,7 +80,9 @@ def read_header(file: IO[bytes]) -> tuple[int, bytes]:
         if text := start.decode("utf-8-sig", "replace").strip():
             with suppress(ValueError, TypeError, KeyError):
                 if (version := from_json(text)[HEADER]) > FORMAT:
-                    message = f"The export has format {version}, and this Annalis reads up to {FORMAT}. Upgrade Annalis."
+                    message = (
+                        f"The export has format {version}, and this Annalis reads up to {FORMAT}. Upgrade Annalis."
+                    )
                     raise AgentError(ErrorCode.STORE_NEWER, message)
                 return start.count(b"\n", 0, -1) + 1, start
             break
@@ -104,7 +106,9 @@ class ExportReader(Verifier):
         if self._damage is None and self._footer is None:
             self._damage = f"The file is cut off after line {self._number}."
         elif self._damage is None and self._footer != {"events": report.events, "digest": report.digest}:
-            self._damage = f"The events are not those that line {self._number} sums up: some were removed, added or moved."
+            self._damage = (
+                f"The events are not those that line {self._number} sums up: some were removed, added or moved."
+            )
         return report if report.broken or not self._damage else replace(report, problem=self._damage)
 
     async def blob(self, row: Row, name: str) -> bytes | None:

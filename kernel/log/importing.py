@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import IO
 
-from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
+from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.ids import ALL_TENANTS, Tenants, checked_id, parse_stream
 from annalis.kernel.log.blobs import referenced
 from annalis.kernel.log.export_file import ExportReader

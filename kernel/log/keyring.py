@@ -84,7 +84,8 @@ class Keyring:
                         await self._store.rewrite(stream, blobs={name: rewrapped})
                         count += 1
                 except ValueError as error:
-                    message = f"Session {parse_stream(stream).id!r} is corrupt: {error}. Restore or erase it, and rotate again."
+                    session = parse_stream(stream).id
+                    message = f"Session {session!r} is corrupt: {error}. Restore or erase it, and rotate again."
                     raise AgentError(ErrorCode.STORE_CORRUPT, message) from error
             after = rows[-1][:2]
         await self._store.settle()

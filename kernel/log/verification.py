@@ -67,7 +67,10 @@ class VerifyReport:
     def __str__(self) -> str:
         streams = f"{self.streams:,} stream{'s' * (self.streams != 1)}"
         unfinished = f" {self.unfinished_erasures:,} erasure(s) have left content. Erase again to finish them."
-        return self.problem or f"Verified {self.events:,} events in {streams}.{unfinished * bool(self.unfinished_erasures)}"
+        return (
+            self.problem
+            or f"Verified {self.events:,} events in {streams}.{unfinished * bool(self.unfinished_erasures)}"
+        )
 
 
 class Verifier:
@@ -152,7 +155,9 @@ class Verifier:
         if type(row.seq) is not int or row.seq < expected:
             return BrokenEvent.at(row.stream, row.seq, row.position, f"it was put in the place of event {expected}")
         what = "out of order" if await self.lookup(row.stream, expected) else "missing"
-        return BrokenEvent.at(row.stream, expected, row.position, f"it is {what}, and event {row.seq} stands in its place")
+        return BrokenEvent.at(
+            row.stream, expected, row.position, f"it is {what}, and event {row.seq} stands in its place"
+        )
 
     async def _check_blobs(self, row: Row, names: Sequence[str], salt: bytes, key: str) -> str:
         for name in names:
@@ -229,7 +234,9 @@ class StoreVerifier(Verifier):
 
     def mismatch(self, checkpoint: Checkpoint, last: Row) -> str | None:
         moved = checkpoint.log == self.store.identity.id and last.position != checkpoint.position
-        return super().mismatch(checkpoint, last) or (f"position {checkpoint.position} was renumbered" if moved else None)
+        return super().mismatch(checkpoint, last) or (
+            f"position {checkpoint.position} was renumbered" if moved else None
+        )
 
 
 UNACCOUNTED = "its content was removed, and no erasure accounts for that"

@@ -13,9 +13,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from annalis.auditing import OnProgress
 from annalis.kernel.values import as_text, pack
 from annalis.observability import printable
-from annalis.auditing import OnProgress
 
 Json = Annotated[bool, Parameter(help="Print JSON Lines.")]
 

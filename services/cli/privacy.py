@@ -80,7 +80,9 @@ async def rotate_key(*, json: Json = False, target: Target = DEFAULT) -> None:
     target.refuse_tenant("rotate-key")
     async with target.writing() as runtime:
         count = await runtime.rotate_key()
-    report({"rewrapped": count}, f"Wrapped {count:,} session key(s) anew. The store now needs only the first key.", json)
+    report(
+        {"rewrapped": count}, f"Wrapped {count:,} session key(s) anew. The store now needs only the first key.", json
+    )
 
 
 def _confirm(what: str, yes: bool) -> None:
@@ -91,12 +93,16 @@ def _confirm(what: str, yes: bool) -> None:
 
 
 def _tell(done: ErasureReport, verb: str, json: bool) -> Exit:
-    text = f"{verb} {len(done.sessions):,} session(s): {done.bytes_removed:,} bytes of content in {done.events:,} events."
+    text = (
+        f"{verb} {len(done.sessions):,} session(s): {done.bytes_removed:,} bytes of content in {done.events:,} events."
+    )
     text += f" Disk space returned: {done.bytes_returned:,} bytes." * (verb == "Erased")
     text += f" {len(done.forks):,} fork(s) lost what they inherited." * bool(done.forks)
     text += f" {len(done.kept):,} stay, for an open run, an unknown outcome or a newer fork." * bool(done.kept)
     report(done, text, json)
     if done.nats == "pending":
-        complain("NATS still has its copy. Any relay deletes that once it can; `annalis relay --once` says what is wrong.")
+        complain(
+            "NATS still has its copy. Any relay deletes that once it can; `annalis relay --once` says what is wrong."
+        )
         return Exit.FAILED
     return Exit.DONE

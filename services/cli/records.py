@@ -1,14 +1,15 @@
 """The commands that prove, copy and move the record."""
 
 import sys
-from pathlib import Path
-
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
+
 from cyclopts import Parameter
+
+from annalis import InvalidInput, verify_export
 from annalis.kernel.actors import actor_or_user
 from annalis.services.cli.listings import require_session
-from annalis import InvalidInput, verify_export
 from annalis.services.cli.output import Exit, Json, note, progress_bar, report
 from annalis.services.cli.target import DEFAULT, Target
 
@@ -87,7 +88,10 @@ async def export(
         await require_session(runtime, session, target)
         with progress_bar("Exporting") as on_progress:
             events = await runtime.export(
-                output or sys.stdout.buffer, session_id=session, tenant_id=target.tenants(session), on_progress=on_progress
+                output or sys.stdout.buffer,
+                session_id=session,
+                tenant_id=target.tenants(session),
+                on_progress=on_progress,
             )
     if output:
         report({"events": events, "file": str(output)}, f"Exported {events:,} events to {output}.", json)
@@ -142,5 +146,7 @@ async def fork(
         Its id. Default: a random one.
     """
     async with target.writing() as runtime:
-        made = await runtime.sessions.fork(session, at, new_id=new_id, actor=actor_or_user(None), tenant_id=target.tenant_id)
+        made = await runtime.sessions.fork(
+            session, at, new_id=new_id, actor=actor_or_user(None), tenant_id=target.tenant_id
+        )
     report({"session_id": made}, made, json)

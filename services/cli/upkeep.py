@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 
 from annalis import AgentError, CostOptions, ErrorCode, InvalidInput, Runtime
-from annalis.services.cli.output import Exit, Json, complain, note, progress_bar, report
+from annalis.services.cli.output import Json, complain, note, progress_bar, report
 from annalis.services.cli.serving import OwnProjections, projecting
 from annalis.services.cli.target import DEFAULT, Target
 

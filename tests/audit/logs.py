@@ -8,7 +8,9 @@ from tests.stage import Model, call, sql
 
 CANARY = "CANARY-7f3"
 KEY, OTHER_KEY = "a1" * 32, "b2" * 32
-PRICES = CostOptions(catalog=PricingCatalog([PriceRule(provider="test", model="model", per_million={"input": "1", "output": "2"})]))
+PRICES = CostOptions(
+    catalog=PricingCatalog([PriceRule(provider="test", model="model", per_million={"input": "1", "output": "2"})])
+)
 
 
 @tool(effect="read")

@@ -27,7 +27,9 @@ async def test_no_content_is_in_the_clear(sealed, store_url):
     assert len(sql(store_url, "SELECT DISTINCT stream FROM projection_snapshots")) == 2
     assert CANARY.encode() not in held(store_url) and b"helpful agent" not in held(store_url)
     assert len(sql(store_url, "SELECT 1 FROM blobs WHERE length(data) > 400000")) == 1
-    async with Runtime(store_url, read_only=True, encryption_key=base64.b64encode(bytes.fromhex(KEY)).decode()) as reader:
+    async with Runtime(
+        store_url, read_only=True, encryption_key=base64.b64encode(bytes.fromhex(KEY)).decode()
+    ) as reader:
         assert await said(reader, fork) == await said(sealed, fork) and await reader.verify(derived=True)
         assert (await events(reader, "note"))[0].data == {"$blobs": ["key.0"], "text": CANARY}
 
@@ -83,7 +85,9 @@ async def test_an_approvals_digest_confirms_no_guess_and_holds_in_another_proces
     with pytest.raises(HitlInterrupt) as pause:
         await Agent(**options, runtime=sealed).run("x", session_id="p")
     salt = Record.split(next(row[4] for row in rows(store_url) if row[1].endswith(".p"))).salt
-    assert (await events(sealed, types="approval.requested"))[0].data.digest != salted_digest(salt, None, ["pay", {"n": 7}])
+    assert (await events(sealed, types="approval.requested"))[0].data.digest != salted_digest(
+        salt, None, ["pay", {"n": 7}]
+    )
     async with Runtime(store_url, encryption_key=KEY) as other:
         for _ in range(2):
             await other.approvals.approve(pause.value.requests[0].id, args={"n": 8})

@@ -7,10 +7,19 @@ from contextlib import closing, suppress
 import pytest
 
 from annalis import (
-    Agent, AgentError, HitlInterrupt, InvalidInput, ModelCompletion, Projection, Runtime, SummarizingConversationManager, ToolContext, tool,
+    Agent,
+    AgentError,
+    HitlInterrupt,
+    InvalidInput,
+    ModelCompletion,
+    Projection,
+    Runtime,
+    SummarizingConversationManager,
+    ToolContext,
+    tool,
 )
-from tests.audit.logs import CANARY, KEY, held, parrot, rows, talk
-from tests.stage import USAGE, Crash, Gate, Model, assert_valid, call, events, fails, recording, said, sql, types
+from tests.audit.logs import CANARY, KEY, held, parrot, talk
+from tests.stage import USAGE, Crash, Gate, Model, call, events, fails, recording, said, sql, types
 
 
 class Texts(Projection):
@@ -70,7 +79,12 @@ async def test_what_was_erased_cannot_be_reached_by_time_travel_a_fork_or_a_run_
     await talk(runtime, "s", CANARY, run_id="r1", user_id="ann")
     await runtime.sessions.erase("s")
     sessions = runtime.sessions
-    for attempt in (sessions.at("s", 3), sessions.request("s"), sessions.fork("s", 3), talk(runtime, "s", "x", run_id="r1")):
+    for attempt in (
+        sessions.at("s", 3),
+        sessions.request("s"),
+        sessions.fork("s", 3),
+        talk(runtime, "s", "x", run_id="r1"),
+    ):
         with fails("SESSION_ERASED"):
             await attempt
     with fails("SESSION_FORBIDDEN"):
@@ -179,7 +193,9 @@ async def test_pending_approvals_and_queued_input_go_with_the_session(runtime, s
 
 
 @pytest.mark.parametrize("key", [None, KEY])
-async def test_an_erasure_that_is_cut_short_anywhere_is_readable_and_is_finished_by_the_next(store_url, key, monkeypatch):
+async def test_an_erasure_that_is_cut_short_anywhere_is_readable_and_is_finished_by_the_next(
+    store_url, key, monkeypatch
+):
     monkeypatch.setattr("annalis.kernel.log.erasure._BATCH_ROWS", 12)
     async with Runtime(store_url, encryption_key=key) as runtime:
         store = (await runtime._parts()).store
@@ -248,7 +264,9 @@ async def test_a_damaged_session_can_be_erased(runtime, store_url):
     assert is_gone(store_url) and (await runtime.verify()).broken.seq == 1
 
 
-async def test_a_reader_that_pins_the_wal_is_named_and_the_next_call_finishes(runtime, store_path, store_url, monkeypatch):
+async def test_a_reader_that_pins_the_wal_is_named_and_the_next_call_finishes(
+    runtime, store_path, store_url, monkeypatch
+):
     monkeypatch.setattr("annalis.kernel.stores.sqlite.LOCK_WAIT_SECONDS", 0.1)
     await talk(runtime, "s", CANARY)
     with closing(sqlite3.connect(store_path, isolation_level=None)) as reader:
@@ -266,7 +284,11 @@ async def test_no_page_of_a_busy_file_keeps_a_scrap(runtime, store_path, store_u
     projector = (await runtime._parts()).projector
 
     async def converse(session):
-        agent = parrot(runtime, system_prompt=session * dice.randrange(1200), billing_context={"a": "x" * dice.randrange(250), "b": "y" * 250})
+        agent = parrot(
+            runtime,
+            system_prompt=session * dice.randrange(1200),
+            billing_context={"a": "x" * dice.randrange(1, 250), "b": "y" * 250},
+        )
         await agent.run(session * dice.choice([5, 20, 60, 200, 700]), session_id=session[1:-1])
 
     while living:

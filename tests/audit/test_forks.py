@@ -1,8 +1,16 @@
 import pytest
 
-from annalis import Agent, AgentError, HitlInterrupt, InvalidInput, Middleware, Runtime, SlidingWindowConversationManager
-from tests.audit.logs import held, parrot, talk
-from tests.stage import Model, assert_valid, call, events, fails, recording, said, types
+from annalis import (
+    Agent,
+    AgentError,
+    HitlInterrupt,
+    InvalidInput,
+    Middleware,
+    Runtime,
+    SlidingWindowConversationManager,
+)
+from tests.audit.logs import parrot, rows, talk
+from tests.stage import Model, assert_valid, call, events, fails, recording, said, sql, types
 
 
 async def test_a_fork_goes_on_from_its_parent_and_changes_nothing_there(runtime, elsewhere):
@@ -26,10 +34,15 @@ async def test_a_fork_goes_on_from_its_parent_and_changes_nothing_there(runtime,
 
 async def test_a_fork_copies_nothing(runtime, store_url):
     await talk(runtime, "s", "a rare phrase " + "x" * 300_000, turns=3)
-    await runtime.rebuild()
-    copies = held(store_url).count(b"a rare phrase")
-    [forked] = await events(runtime, await runtime.sessions.fork("s"))
-    assert len(forked.model_dump_json()) < 700 and held(store_url).count(b"a rare phrase") <= copies
+    before = rows(store_url)
+    fork = await runtime.sessions.fork("s")
+    *same, (*_, state) = rows(store_url)
+    assert (
+        same == before
+        and len(state) < 300
+        and sql(store_url, "SELECT DISTINCT originator_id FROM blobs") == [(same[0][1],)]
+    )
+    assert await said(runtime, fork) == await said(runtime, "s")
 
 
 async def test_every_cut_gives_a_valid_request_and_runs_nothing_again(runtime):
@@ -110,7 +123,11 @@ async def test_each_request_is_exactly_what_the_model_was_given(runtime, elsewhe
         request.messages.insert(1, request.messages[0].model_copy(update={"content": f"step {ctx.step}"}))
         request.tools = request.tools[: 1 - ctx.step]
 
-    agent = parrot(runtime, middleware=[Middleware("brief", before_model=brief)], conversation_manager=SlidingWindowConversationManager(3))
+    agent = parrot(
+        runtime,
+        middleware=[Middleware("brief", before_model=brief)],
+        conversation_manager=SlidingWindowConversationManager(3),
+    )
     for text in ("one", "two", "three"):
         await agent.run(text, session_id="s")
     await agent.run("four", session_id=(fork := await runtime.sessions.fork("s")))

@@ -3,8 +3,18 @@ from datetime import timedelta
 
 import pytest
 
-from annalis import ALL_TENANTS, Agent, HitlInterrupt, InvalidInput, OutcomeUnknown, Runtime, TokenUsage, ToolUncertain, tool
-from tests.audit.logs import CANARY, held, rows, talk
+from annalis import (
+    ALL_TENANTS,
+    Agent,
+    HitlInterrupt,
+    InvalidInput,
+    OutcomeUnknown,
+    Runtime,
+    TokenUsage,
+    ToolUncertain,
+    tool,
+)
+from tests.audit.logs import CANARY, PRICES, held, rows, talk
 from tests.stage import Model, call, python, recording, said
 
 AT_ONCE = 1e-6
@@ -20,7 +30,11 @@ async def test_only_idle_sessions_go_and_a_dry_run_says_which(runtime, store_url
     await talk(runtime, "revived", "a")
     started = asyncio.get_running_loop().time()
     await talk(runtime, "revived", "b")
-    await runtime.costs.correct((await runtime.costs.query(session_id="old")).charges[0].charge_id, usage=TokenUsage(input_tokens=1))
+    await runtime.costs.correct(
+        (await runtime.costs.query(session_id="old")).charges[0].charge_id,
+        usage=TokenUsage(input_tokens=1),
+        catalog=PRICES.catalog,
+    )
     total, before = (await runtime.costs.query(tenant_id=ALL_TENANTS)).total, rows(store_url)
 
     def age():
@@ -34,7 +48,9 @@ async def test_only_idle_sessions_go_and_a_dry_run_says_which(runtime, store_url
     done = await runtime.sessions.prune(age(), tenant_id=ALL_TENANTS)
     assert (done.sessions, done.events, done.bytes_removed) == (plan.sessions, plan.events, plan.bytes_removed)
     assert CANARY.encode() not in held(store_url) and len(await said(runtime, "revived")) == 8
-    assert (await runtime.costs.query(tenant_id=ALL_TENANTS)).total == total and await runtime.verify(tenant_id=ALL_TENANTS)
+    assert (await runtime.costs.query(tenant_id=ALL_TENANTS)).total == total and await runtime.verify(
+        tenant_id=ALL_TENANTS
+    )
     assert ids((await runtime.sessions.prune(AT_ONCE, tenant_id=ALL_TENANTS)).sessions) == ["revived"]
     for bad in (0, -1, "90d"):
         with pytest.raises(InvalidInput):

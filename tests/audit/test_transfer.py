@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from annalis import ALL_TENANTS, Agent, AgentError, HitlInterrupt, InvalidInput, Runtime, verify_export
+from annalis import ALL_TENANTS, Agent, HitlInterrupt, Runtime, verify_export
+from annalis.kernel.events import Untyped
 from annalis.kernel.log.chain import Head, Write
 from annalis.kernel.log.record import Prepared
-from annalis.kernel.events import Untyped
-from tests.audit.logs import CANARY, KEY, held, rows, talk
+from tests.audit.logs import CANARY, held, rows, talk
 from tests.stage import Model, call, events, fails, recording, said
 
 
@@ -84,7 +84,9 @@ async def test_a_fork_travels_with_its_ancestors_and_a_tenant_alone(source, runt
     [
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: "\n" + text.replace("\n", "\n\n").rstrip(),
-        lambda text: "\n".join(json.dumps(json.loads(line), sort_keys=True, ensure_ascii=False) for line in text.splitlines()),
+        lambda text: "\n".join(
+            json.dumps(json.loads(line), sort_keys=True, ensure_ascii=False) for line in text.splitlines()
+        ),
     ],
 )
 async def test_a_file_as_an_editor_or_jq_saves_it(source, runtime, save):
@@ -109,7 +111,9 @@ async def test_a_damaged_file_is_refused_with_its_line_and_nothing_is_imported(s
         await runtime.import_file(io.BytesIO(b'{"annalis_export":2}\n'))
 
 
-async def test_a_conflict_is_refused_also_when_it_arises_at_the_last_moment(source, runtime, elsewhere, store_url, monkeypatch):
+async def test_a_conflict_is_refused_also_when_it_arises_at_the_last_moment(
+    source, runtime, elsewhere, store_url, monkeypatch
+):
     monkeypatch.setattr("annalis.kernel.log.export_file.PAGE_ROWS", 5)
     store, file = (await runtime._parts()).store, await exported(source)
 
@@ -125,7 +129,14 @@ async def test_a_conflict_is_refused_also_when_it_arises_at_the_last_moment(sour
     assert {row[1] for row in rows(store_url)} == {"acme.session.a%20b%2E%2A"}
 
 
-@pytest.mark.parametrize(("stream", "type_", "facts"), [("default.session.s", "run.started", b'"agent":1'), ("default.session.a\x00", "x", b""), ("default.session.s", "a b", b"")])
+@pytest.mark.parametrize(
+    ("stream", "type_", "facts"),
+    [
+        ("default.session.s", "run.started", b'"agent":1'),
+        ("default.session.a\x00", "x", b""),
+        ("default.session.s", "a b", b""),
+    ],
+)
 async def test_a_sound_chain_of_unreadable_events_is_refused(runtime, stream, type_, facts):
     async with Runtime("memory://") as forger:
         (write := Write(stream, Head())).add(Prepared(Untyped(type_, {}), facts, b""))

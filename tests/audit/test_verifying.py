@@ -52,8 +52,10 @@ async def mixed(runtime, store_url):
 def changed(value, data):
     """One byte replaced, added or removed."""
     raw = value.encode() if isinstance(value, str) else value
-    at, byte = data.draw(st.integers(0, len(raw) - 1)), data.draw(st.integers(1, 127))
-    new = data.draw(st.sampled_from([b"", bytes([byte, raw[at]]), bytes([byte if byte != raw[at] else byte % 127 + 1])]))
+    at, byte = data.draw(st.integers(0, 10**6)) % len(raw), data.draw(st.integers(1, 127))
+    new = [b"", bytes([byte, raw[at]]), bytes([byte if byte != raw[at] else byte % 127 + 1])][
+        data.draw(st.integers(0, 2))
+    ]
     raw = raw[:at] + new + raw[at + 1 :]
     return raw.decode() if isinstance(value, str) else raw
 
@@ -62,16 +64,27 @@ def changed(value, data):
 @given(data=st.data())
 async def test_any_single_change_to_the_stored_rows_is_found(runtime, store_url, mixed, data):
     store, at = (await runtime._parts()).store, position_column(store_url)
-    stored, blobs = await store.read_log(0, 999), await store.query("SELECT * FROM blobs")
-    row, kind = data.draw(st.sampled_from(stored)), data.draw(st.sampled_from(["state"] * 4 + ["stream", "type", "seq", "delete", "insert", "move", "blob", "no blob"]))
-    insert, delete = f"INSERT INTO stored_events ({at}, originator_id, originator_version, topic, state) VALUES (?,?,?,?,?)", f"DELETE FROM stored_events WHERE {at}=?"
+    stored, blobs = await store.read_log(0, 999), await store.query("SELECT * FROM blobs ORDER BY 1, 2")
+    row, kind = (
+        data.draw(st.sampled_from(stored)),
+        data.draw(
+            st.sampled_from(["state"] * 4 + ["stream", "type", "seq", "delete", "insert", "move", "blob", "no blob"])
+        ),
+    )
+    insert, delete = (
+        f"INSERT INTO stored_events ({at}, originator_id, originator_version, topic, state) VALUES (?,?,?,?,?)",
+        f"DELETE FROM stored_events WHERE {at}=?",
+    )
     old, new = [row], []
     if "blob" in kind:
         insert, delete = "INSERT INTO blobs VALUES (?,?,?)", "DELETE FROM blobs WHERE originator_id=? AND key=?"
         old = [blob := data.draw(st.sampled_from(blobs))]
         new = [(*blob[:2], changed(blob[2], data))] * (kind == "blob")
     elif kind == "insert":
-        old, new = [], [row._replace(position=999, seq=max(each.seq for each in stored if each.stream == row.stream) + 1)]
+        old, new = (
+            [],
+            [row._replace(position=999, seq=max(each.seq for each in stored if each.stream == row.stream) + 1)],
+        )
     elif kind != "delete":
         edits = {"seq": lambda: {"seq": row.seq + 100}, "move": lambda: {"position": 999}}
         new = [row._replace(**edits.get(kind, lambda: {kind: changed(getattr(row, kind), data)})())]
@@ -125,7 +138,9 @@ async def test_an_erasure_accounts_only_for_what_it_covers(runtime, store_url):
     await runtime.sessions.erase("s")
     await talk(runtime, "s", "x")
     for session in "sf":
-        *_, (_, stream, seq, _, state) = [row for row in rows(store_url) if row[1].endswith(session) and row[3] == "run.started"]
+        *_, (_, stream, seq, _, state) = [
+            row for row in rows(store_url) if row[1].endswith(session) and row[3] == "run.started"
+        ]
         sql(store_url, SET_STATE, Record.split(state).without_content().join(), stream, seq)
         broken = (await runtime.verify()).broken
         assert (broken.session_id, broken.seq) == (session, seq)
@@ -133,14 +148,24 @@ async def test_an_erasure_accounts_only_for_what_it_covers(runtime, store_url):
 
 
 @pytest.mark.parametrize("attack", ["cut", "drop", "rewrite", "cut and grow"])
-async def test_only_a_checkpoint_shows_a_cut_tail_a_dropped_session_or_a_rewritten_chain(runtime, elsewhere, store_url, attack):
+async def test_only_a_checkpoint_shows_a_cut_tail_a_dropped_session_or_a_rewritten_chain(
+    runtime, elsewhere, store_url, attack
+):
     for session in "ab":
         await talk(runtime, session, "x")
     checkpoint = await runtime.checkpoint()
     if attack == "rewrite":
-        rechain(store_url, "default.session.a", lambda record: record._replace(opening=record.opening.replace(b":10", b":1")))
+        rechain(
+            store_url,
+            "default.session.a",
+            lambda record: record._replace(opening=record.opening.replace(b":10", b":1")),
+        )
     else:
-        sql(store_url, "DELETE FROM stored_events WHERE originator_id='default.session.a' AND originator_version>?", 0 if attack == "drop" else 5)
+        sql(
+            store_url,
+            "DELETE FROM stored_events WHERE originator_id='default.session.a' AND originator_version>?",
+            0 if attack == "drop" else 5,
+        )
     if attack == "cut and grow":
         await talk(elsewhere, "c", "x")
     assert await runtime.verify()
@@ -168,7 +193,9 @@ async def test_signatures(runtime, tmp_path):
 
     assert await runtime.verify(checkpoint=saved, public_key=public)
     assert "another key" in str(await runtime.verify(checkpoint=saved, public_key=strangers))
-    assert "was changed" in str(await runtime.verify(checkpoint=signed.model_copy(update={"events": 0}), public_key=public))
+    assert "was changed" in str(
+        await runtime.verify(checkpoint=signed.model_copy(update={"events": 0}), public_key=public)
+    )
     assert "not signed" in str(await runtime.verify(checkpoint=await runtime.checkpoint(), public_key=public))
     for wrong in ({"checkpoint": public}, {"checkpoint": saved, "public_key": private}, {"public_key": public}):
         with pytest.raises(InvalidInput):
@@ -178,7 +205,9 @@ async def test_signatures(runtime, tmp_path):
 async def test_a_fork_shows_that_its_parent_was_rewritten(runtime, elsewhere, store_url):
     await talk(runtime, "s", "x")
     await runtime.sessions.fork("s", new_id="f")
-    rechain(store_url, "default.session.s", lambda record: record._replace(content=record.content.replace(b'"x"', b'"y"')))
+    rechain(
+        store_url, "default.session.s", lambda record: record._replace(content=record.content.replace(b'"x"', b'"y"'))
+    )
     assert "its parent 's'" in str(await runtime.verify("f"))
     with fails("STORE_CORRUPT", "its parent"):
         await elsewhere.sessions.messages("f")
@@ -205,7 +234,12 @@ async def test_derived_tables_are_compared_on_request(runtime, store_url, change
     else:
         [(stream, next_seq, text)] = sql(store_url, "SELECT stream, next_seq, messages FROM projection_snapshots")
         forged = text.replace(b"true", b"lies")
-        sql(store_url, "UPDATE projection_snapshots SET messages=?, messages_check=?", forged, _checksum(stream, next_seq, forged))
+        sql(
+            store_url,
+            "UPDATE projection_snapshots SET messages=?, messages_check=?",
+            forged,
+            _checksum(stream, next_seq, forged),
+        )
     assert await runtime.verify() and f"annalis rebuild {named}" in str(await runtime.verify(derived=True))
     await runtime.rebuild(named)
     assert await runtime.verify(derived=True)
@@ -221,7 +255,10 @@ class Payload:
 
 async def test_a_row_is_never_code_neither_when_loaded_nor_when_moved(runtime, elsewhere, store_url, tmp_path):
     await talk(runtime, "s", "x")
-    for payload in (pickle.dumps(Payload(str(tmp_path / "ran"))), b'{"__class__":"antigravity.fly","py/object":"antigravity"}'):
+    for payload in (
+        pickle.dumps(Payload(str(tmp_path / "ran"))),
+        b'{"__class__":"antigravity.fly","py/object":"antigravity"}',
+    ):
         sql(store_url, SET_STATE, payload, "default.session.s", 3)
         for attempt in (elsewhere.sessions.messages("s"), runtime.export(file := io.BytesIO()), runtime.checkpoint()):
             with fails("STORE_CORRUPT", "Event 3 of session 's'"):
