@@ -165,8 +165,8 @@ def _calls(raw: dict[str, Any], warn: Warn) -> list[ToolCallBlock]:
 def _call(raw: dict[str, Any], warn: Warn) -> ToolCallBlock:
     kind = "custom" if raw.get("custom") else "function"
     tool, id_ = _object(raw.get(kind), f"the {kind} of a tool call"), _id(raw, "id") or ""
-    if not (name := _text(tool, "name")):
-        raise ValueError("a tool call has an empty name")
+    if not (name := _optional(tool, "name")):
+        raise ValueError("a tool call has no name")
     if kind == "custom":
         return ToolCallBlock(id=id_, name=name, args={"input": _text(tool, "input")})
     given = tool.get("arguments")

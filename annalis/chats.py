@@ -1,6 +1,7 @@
 """Importing chat transcripts, as the Chat Completions API spells them, as sessions."""
 
 import asyncio
+import json
 from collections.abc import Sequence
 from functools import partial
 from pathlib import PurePath
@@ -69,7 +70,7 @@ async def _is_there(store: Store, session: _Session, warnings: list[str]) -> boo
         warnings.append(f"{session.place}: session {session.stream.id!r} has been erased, so nothing is added to it.")
         return True
     stored = [(await decode(store, row)).data for row in rows]
-    if list(map(_spelled, stored)) != [_spelled(each.data) for each in session.appends]:
+    if len(stored) < len(session.appends) or not all(map(_is_same, stored, session.appends)):
         raise AgentError(
             ErrorCode.CONFLICT,
             f"{session.place}: session {session.stream.id!r} exists, and does not begin with this conversation. "
@@ -78,9 +79,13 @@ async def _is_there(store: Store, session: _Session, warnings: list[str]) -> boo
     return True
 
 
+def _is_same(stored: object, new: Prepared) -> bool:
+    return stored == new.data or _spelled(stored) == _spelled(new.data)
+
+
 def _spelled(event: object) -> str | None:
-    """Events are compared as text, because NaN differs from itself, and `true` equals 1."""
-    return event.model_dump_json() if isinstance(event, ev.SessionAppended) else None
+    """As text, in which NaN equals itself."""
+    return json.dumps(event.model_dump(mode="json"), sort_keys=True) if isinstance(event, ev.SessionAppended) else None
 
 
 def _read(

@@ -199,6 +199,13 @@ async def test_importing_again_adds_only_new_conversations(runtime, elsewhere):
     assert (report.events, report.skipped, len(await events(runtime))) == (1, 2, before + 1)
 
 
+async def test_the_order_of_keys_is_no_conflict(local):
+    await load(local, [asks("a", arguments='{"x": 1, "y": 2}')])
+    assert (await load(local, [asks("a", arguments='{"y": 2, "x": 1}')])).skipped == 1
+    with fails("CONFLICT"):
+        await load(local, [asks("a", arguments='{"y": 1, "x": 2}')])
+
+
 async def test_two_imports_at_once_store_the_file_once(runtime, elsewhere):
     reports = await asyncio.gather(*(load(each, [HELLO] * 20) for each in (runtime, elsewhere)))
     assert sorted(report.events for report in reports) == [0, 20]
@@ -268,6 +275,7 @@ BAD = {
     "message 1: it has no content": [{"role": "user", "parts": ["Hi"]}],
     "message 2: it must be an object, not null": [user("Hi"), None],
     "its content must be a string or an array of parts, not a number": [user(float("nan"))],
+    "message 1: a tool call has no name": [asks("a", name=None)],
     "only the assistant": [asks("a") | {"role": "user"}],
     "its image is not base64": [user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}])],
 }
