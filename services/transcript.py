@@ -1,14 +1,27 @@
-"""A session's events as a story that a person can read."""
+"""A session's events as a story that a person can read. It is told here, and shown elsewhere."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from annalis import Event
 from annalis.kernel import events as ev
-from annalis.kernel.messages import MessageContent, ReasoningBlock, TextBlock, ToolCallBlock
+from annalis.kernel.messages import (
+    Block,
+    ChatMessage,
+    MediaBlock,
+    MessageContent,
+    ReasoningBlock,
+    TextBlock,
+    ToolCallBlock,
+)
 from annalis.kernel.values import as_text
+from annalis.services.tally import Cost, Tally, counts
+
+ERASED = "[erased]"
+
+_ANSWER = "an answer to its question"
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,146 +32,339 @@ class Line:
     actor: str | None
     kind: str
     text: str
+    type: str | None = None
+    """Of its event. A line that sums up has none."""
+    erased: bool = False
+    inherited: bool = False
+    seconds: float | None = None
+    """How long the attempt, call, wait or run took that ends here."""
+    cost: Cost | None = None
+    verdict: str | None = None
+    """What was decided, if this is a decision."""
+    failed: bool = False
+    media: tuple[MediaBlock, ...] = ()
 
     def __str__(self) -> str:
         """Further lines of the text are indented, so that none can pass for an entry."""
-        margin = f"{self.seq:>4}  {self.time.astimezone():%T}  {self.kind:<10}  "
-        return margin + self.text.replace("\n", "\n" + " " * len(margin))
+        took = "" if self.seconds is None else span(self.seconds)
+        margin = f"{self.seq:>4}  {self.time.astimezone():%T}  {self.kind:<10}  {took:>7}  "
+        hint = f" (--request {self.seq})" if self.kind == "request" and not self.erased else ""
+        if self.kind == "run" and self.type in (ev.RunStarted.type, ev.RunQueued.type):
+            hint = f" on {self.time.astimezone():%F}"
+        return margin + self.text.replace("\n", "\n" + " " * len(margin)) + hint
+
+
+@dataclass
+class ToldRun:
+    id: str
+    agent: str
+    began: datetime
+    status: str = "queued"
+    last_seq: int | None = None
+    """Of the event that ended it."""
+    seconds: float | None = None
+    tally: Tally = field(default_factory=Tally)
 
 
 async def transcript(events: AsyncIterable[Event]) -> AsyncIterator[Line]:
-    teller = _Teller()
+    teller = Teller()
     async for event in events:
-        for kind, text in teller.tell(event):
-            yield Line(event.seq, event.time, event.run_id, event.actor, kind, text.strip())
+        for line in teller.tell(event):
+            yield line
 
 
-class _Teller:
+class Teller:
+    """It is given a session's events in order, and knows what they add up to so far."""
+
     def __init__(self) -> None:
+        self.runs: dict[str | None, ToldRun] = {}
+        self.tally = Tally()
+        self.user_id: str | None = None
         self._tools: dict[str, str] = {}
         """The tool of each call and each approval."""
         self._driven: set[str | None] = set()
         """Runs that were claimed and not let go. Another claim on one of these is a takeover."""
+        self._working: dict[str, datetime] = {}
+        """When each open attempt and call began."""
+        self._waiting: dict[str, datetime] = {}
+        """When each open approval was requested."""
+        self._awaited: dict[str, tuple[str | None, str]] = {}
+        """By approval or call: its run, and what a person has yet to give."""
 
-    def tell(self, event: Event) -> Iterator[tuple[str, str]]:
-        by = f" by {event.actor}" if event.actor else ""
+    def tell(self, event: Event) -> Iterator[Line]:
+        data, run = event.data, self.runs.get(event.run_id)
+        if isinstance(data, ev.ModelRequested | ev.UsageRecorded | ev.CostAssessed):
+            self.tally.add(data)
+            if run:
+                run.tally.add(data)
+        if self._awaited:
+            self._awaited.pop(getattr(data, "approval_id", None) or getattr(data, "call_id", ""), None)
+        for teller in (self._of_runs, self._of_attempts, self._of_replies, self._of_calls, self._of_decisions):
+            yield from teller(event)
+        yield from self._of_session(event)
+
+    def awaited(self, run_id: str | None) -> list[str]:
+        return [what for run, what in self._awaited.values() if run == run_id]
+
+    def _of_runs(self, event: Event) -> Iterator[Line]:
+        run = self.runs.get(event.run_id)
         match data := event.data:
             case ev.RunInput():
-                verb = "queued" if isinstance(data, ev.RunQueued) else "started"
-                yield "run", f"{event.run_id} of {data.agent} {verb} on {event.time.astimezone():%F}"
-                if data.input is not None:
-                    yield "user", _content(data.input)
+                queued, self.user_id = isinstance(data, ev.RunQueued), self.user_id or data.user_id
+                status = "queued" if queued else "running"
+                self.runs[event.run_id] = ToldRun(event.run_id or "", data.agent, event.time, status)
+                text = f"{event.run_id} of {data.agent} {'queued' if queued else 'started'}{_by(event)}"
+                text += f" for {data.user_id}" * bool(data.user_id)
+                yield _line(event, "run", text + " in plan mode" * (data.mode == "plan"))
+                if data.input is not None or (event.erased and not run):
+                    yield _said(event, "user", "", data.input or "")
             case ev.RunClaimed():
                 if event.run_id in self._driven:
-                    yield "takeover", f"its driver was gone; {data.owner} took the run over (epoch {data.epoch})"
+                    self._working.clear()  # Nobody knows when that work ended.
+                    text = f"its driver was gone; {data.owner} took the run over (epoch {data.epoch})"
+                    yield _line(event, "takeover", text, failed=True)
                 elif data.epoch > 1:
-                    yield "resumed", f"by {data.owner} (epoch {data.epoch})"
+                    yield _line(event, "resumed", f"by {data.owner} (epoch {data.epoch})")
                 self._driven.add(event.run_id)
+                if run:
+                    run.status = "running"
             case ev.RunPaused():
                 self._driven.discard(event.run_id)
-                yield "suspended", data.reason.replace("_", " ")
-            case ev.RunCancelRequested():
-                yield "cancel", f"requested{by}. {data.reason}"
+                if run:
+                    run.status = "suspended"
+                yield _line(event, "suspended", data.reason.replace("_", " "))
             case ev.RunCompleted():
-                yield "run", f"completed ({data.stop_reason})"
+                yield from _ending(event, run, "completed", f" ({data.stop_reason})")
             case ev.RunFailed():
-                yield "run", f"failed ({data.code}). {data.message}"
+                yield from _ending(event, run, "failed", f" ({data.code}). {_text(event, data.message)}", failed=True)
             case ev.RunCancelled():
-                yield "run", f"cancelled{by}. {data.reason}"
+                rest = f"{_by(event)}. {_text(event, data.reason)}"
+                yield from _ending(event, run, "cancelled", rest, verdict="cancelled")
             case ev.AgentConfigured():
-                changed = [name for name, value in data if value is not None]
-                yield "agent", f"configured: {', '.join(changed)}"
-            case ev.UsageRecorded(usage=usage):
-                counts = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out" if usage else "usage"
-                yield "attempt", f"{data.model}: {counts} ({data.status})"
-            case ev.CostAssessed() if data.currency:
-                lacks = f", and lacks {'; '.join(data.missing)}" if data.missing else ""
-                revised = f" (revision {data.revision} of {data.charge_id}{by})" if data.revision > 1 else ""
-                yield "cost", f"{data.known:f} {data.currency}{lacks}{revised}"
-            case ev.BudgetChecked():
-                yield "budget", f"{data.decision}. {data.explanation()}"
+                changed = [name for name, value in data if value is not None] + [ERASED] * event.erased
+                yield _line(event, "agent", f"configured: {', '.join(changed)}")
+            case ev.RunSteered():
+                self._awaited = {id_: each for id_, each in self._awaited.items() if each[1] != _ANSWER}
+                yield _said(event, "user", f"[steered{_by(event)} as {data.steer_id}]", data.input)
+            case ev.StepStarted() if data.steering:
+                yield _line(event, "step", f"the model now sees {', '.join(data.steering)}")
+
+    def _of_attempts(self, event: Event) -> Iterator[Line]:
+        match data := event.data:
+            case ev.ModelRequested():
+                self._working[data.attempt_id] = event.time
+                notes = f" for {data.purpose}" if data.purpose else ", changed by middleware" * bool(data.changes)
+                yield _line(event, "request", f"to {data.model}{notes} {_text(event, None)}")
+            case ev.UsageRecorded():
+                text = f"{data.model}: {counts(data.usage) if data.usage else 'usage'} ({data.status}){_by(event)}"
+                yield _line(event, "attempt", text, seconds=_since(self._working, data.attempt_id, event))
+            case ev.CostAssessed():
+                cost, run = Cost.of(data), self.runs.get(event.run_id)
+                if data.revision > 1 or (event.actor and run and run.last_seq):
+                    text = f"{cost} (revision {data.revision} of {data.charge_id}{_by(event)})"
+                    yield _line(event, "cost", text, cost=cost, verdict="revised")
+                else:
+                    yield _line(event, "cost", str(cost), cost=cost)
+                if run and run.last_seq:
+                    yield _subtotal(event, run, "the run now")
             case ev.AccountingError():
-                yield "cost", f"unavailable: {data.error} in {data.stage}"
+                yield _line(event, "cost", f"unavailable: {data.error} in {data.stage}", failed=True)
             case ev.ModelFailed():
-                yield "attempt", f"gave no reply ({data.reason}). {data.message}"
+                text = f"gave no reply ({data.reason}). {_text(event, data.message)}"
+                yield _line(event, "attempt", text, failed=True)
+
+    def _of_replies(self, event: Event) -> Iterator[Line]:
+        match data := event.data:
+            case ev.ModelCompleted() if event.erased:
+                yield _line(event, "reply", ERASED)
             case ev.ModelCompleted():
                 for ran in data.provider_calls:
-                    yield "provider", f"ran {ran.name} {_optional(ran.args)}"
+                    yield _line(event, "provider", f"ran {ran.name} {_text(event, ran.args)}")
                 for part in data.parts:
                     if isinstance(part, ToolCallBlock):
                         self._tools[part.id] = part.name
-                        yield "call", f"{part.name} {part.malformed or as_text(part.args)} ({part.id})"
+                        yield _line(event, "call", _call(part))
+                    elif isinstance(part, MediaBlock):
+                        yield _said(event, "assistant", "", [part])
             case ev.MessageCompleted():
-                yield "reasoning" if data.phase == "reasoning_summary" else "assistant", data.text
-            case ev.AnswerRejected() if data.correction:
-                yield "correction", data.correction
-            case ev.MessageFailed() if data.text:
-                yield "assistant", f"{data.text} [{data.reason}]"
+                yield _said(event, "reasoning" if data.phase == "reasoning_summary" else "assistant", "", data.text)
+            case ev.MessageFailed() if data.text or event.erased:
+                yield _line(event, "assistant", f"{_text(event, data.text)} [{data.reason}]", failed=True)
+            case ev.AnswerRejected() if data.correction or event.erased:
+                yield _said(event, "correction", "", data.correction)
+            case ev.RevisionRequested():
+                yield _said(event, "correction", "", data.feedback)
+            case ev.ModelConsulted():
+                yield _said(event, "aside", "", data.text)
+
+    def _of_calls(self, event: Event) -> Iterator[Line]:
+        match data := event.data:
+            case ev.ToolScreened() if data.args is not None or event.erased:
+                yield _line(event, "call", f"middleware passed {self._tool(data.call_id)} {_text(event, data.args)}")
+            case ev.QuestionAsked():
+                self._awaited[data.call_id] = event.run_id, _ANSWER
+                yield _line(event, "question", _text(event, data.args))
+            case ev.ToolStarted():
+                self._tools[data.call_id], self._working[data.call_id] = data.tool, event.time
+                yield _line(event, "tool", f"{data.tool} started")
+            case ev.ToolCompleted():
+                label = f"{data.tool}{'' if data.ran else ' (answered by middleware)'}:"
+                took = _since(self._working, data.call_id, event)
+                yield _said(event, "result", label, data.content or as_text(data.output), seconds=took)
+            case ev.ToolFailed():
+                text = f"{data.tool or self._tool(data.call_id)} failed ({data.reason}). {_text(event, data.message)}"
+                yield _line(event, "result", text, seconds=_since(self._working, data.call_id, event), failed=True)
+            case ev.ToolLeftUncertain():
+                self._awaited[data.call_id] = event.run_id, f"the outcome of {data.tool} ({data.call_id})"
+                text = f"{data.tool} may or may not have taken effect ({data.reason}) {_text(event, None)}"
+                yield _line(event, "unknown", text, seconds=_since(self._working, data.call_id, event), failed=True)
+            case ev.ToolReturned():
+                text = f"{self._tool(data.call_id)} {'failed' if data.failed else 'returned'}."
+                yield _line(event, "late", f"{text} {_text(event, data.output)}", failed=data.failed)
+
+    def _of_decisions(self, event: Event) -> Iterator[Line]:
+        match data := event.data:
             case ev.ApprovalRequested():
-                self._tools[data.approval_id] = data.tool
-                yield "approval", f"requested for {data.tool} {as_text(data.args)} ({data.approval_id})"
+                self._awaited[data.approval_id] = event.run_id, f"a decision on {data.tool} ({data.approval_id})"
+                self._tools[data.approval_id], self._waiting[data.approval_id] = data.tool, event.time
+                text = f"requested for {data.tool} {_text(event, data.args)} ({data.approval_id})"
+                yield _line(event, "approval", f"{text}. {data.reason}" if data.reason else text)
             case ev.ApprovalDecided():
-                verdict = "expired" if data.expired else f"{'approved' if data.approved else 'denied'}{by}"
-                edit = f" as {as_text(data.args)}" if data.edited else ""
-                yield "approval", f"{self._tool(data.approval_id)} {verdict}{edit}. {data.reason}"
+                verdict = "expired" if data.expired else "approved" if data.approved else "denied"
+                text = f"{self._tool(data.approval_id)} {verdict}{'' if data.expired else _by(event)}"
+                text += f" as {_text(event, data.args)}" * data.edited + f". {_text(event, data.reason)}"
+                waited = _since(self._waiting, data.approval_id, event)
+                yield _line(event, "approval", text, seconds=waited, verdict=verdict)
             case ev.ApprovalRevoked():
-                yield "approval", f"revoked for {self._tool(data.approval_id)}"
-            case ev.ToolScreened() if data.args is not None:
-                yield "call", f"middleware passed {self._tool(data.call_id)} {as_text(data.args)}"
+                text = f"revoked for {self._tool(data.approval_id)}"
+                waited = _since(self._waiting, data.approval_id, event)
+                yield _line(event, "approval", text, seconds=waited, verdict="revoked")
             case ev.PolicyDecided():
-                yield (
-                    "policy",
-                    f"{data.action} {data.tool} ({', '.join(filter(None, (data.effect, data.policy)))}). {data.reason}",
-                )
+                text = f"{data.action} {data.tool} ({', '.join(filter(None, (data.effect, data.policy)))})."
+                yield _line(event, "policy", f"{text} {_text(event, data.reason)}", verdict=data.action)
             case ev.GuardrailChecked():
                 verdict = "redacted" if data.redacted else "passed" if data.passed else "blocked"
-                yield "guardrail", f"{data.name} {verdict} the {data.stage}. {data.reason}"
-            case ev.RunSteered():
-                yield "user", f"[steered{by} as {data.steer_id}] {_content(data.input)}"
-            case ev.StepStarted() if data.steering:
-                yield "step", f"the model now sees {', '.join(data.steering)}"
-            case ev.RevisionRequested():
-                yield "correction", data.feedback
-            case ev.ModelConsulted():
-                yield "aside", data.text
-            case ev.SessionCompacted():
-                what = f"{data.end - data.start} more message(s) left out, {len(data.shortened)} result(s) shortened"
-                yield "compacted", f"by {data.manager}: {what}"
-            case ev.CompactionFailed():
-                yield "compacted", f"not: {data.message}"
-            case ev.ToolStarted():
-                yield "tool", f"{data.tool} started"
-            case ev.ToolCompleted():
-                yield "result", f"{data.tool}: {_content(data.content) if data.content else as_text(data.output)}"
-            case ev.ToolFailed():
-                yield "result", f"{self._tool(data.call_id)} failed ({data.reason}). {data.message}"
-            case ev.ToolLeftUncertain():
-                yield "unknown", f"{data.tool} may or may not have taken effect ({data.reason})"
+                text = f"{data.name} {verdict} the {data.stage}. {_text(event, data.reason)}"
+                yield _line(event, "guardrail", text, verdict=verdict)
+            case ev.InputAdmitted():
+                for content in [""] if event.erased else data.redacted:
+                    yield _said(event, "user", "[as admitted]", content)
+            case ev.BudgetChecked():
+                yield _line(event, "budget", f"{data.decision}. {data.explanation()}", verdict=data.decision)
             case ev.ToolReconciled():
-                yield "reconciled", f"{self._tool(data.call_id)} as {data.outcome}{by}. {_optional(data.output)}"
-            case ev.ToolReturned():
-                yield (
-                    "late",
-                    f"{self._tool(data.call_id)} {'failed' if data.failed else 'returned'}. {_optional(data.output)}",
-                )
+                text = f"{self._tool(data.call_id)} as {data.outcome}{_by(event)}. {_text(event, data.output)}"
+                yield _line(event, "reconciled", text, verdict=data.outcome)
+            case ev.RunCancelRequested():
+                yield _line(event, "cancel", f"requested{_by(event)}. {_text(event, data.reason)}", verdict="cancel")
+            case ev.RunReleased():
+                yield _line(event, "released", f"the run was let go on{_by(event)}", verdict="released")
+
+    def _of_session(self, event: Event) -> Iterator[Line]:
+        match data := event.data:
+            case ev.SessionForked():
+                self.user_id = data.user_id
+                yield _line(event, "forked", f"from {data.parent} at its event {data.at}{_by(event)}", verdict="forked")
+                for call in data.in_doubt:
+                    self._tools[call.id] = call.tool
+                    text = f"{call.tool} may or may not have taken effect ({call.id}, which was {call.was})"
+                    yield _line(event, "unknown", text, failed=True)
+            case ev.SessionEdited():
+                label = f"message {data.index} was replaced{_by(event)} with:"
+                yield _said(event, "edited", label, data.content, verdict="edited")
+            case ev.SessionErased():
+                what = f"what it inherited from {data.source}" if data.source else "the content of all earlier events"
+                yield _line(event, "erasure", f"{what} was erased{_by(event)} ({data.reason})", verdict="erased")
+            case ev.SessionAppended() if event.erased:
+                yield _line(event, "appended", f"{ERASED}{_by(event)}")
             case ev.SessionAppended():
                 for message in data.messages:
-                    yield message.role, f"[appended{by}] {_content(message.content)}"
+                    yield _said(event, message.role, f"[appended{_by(event)}]", message.content)
+                for message in data.orphans:
+                    label = f"[answers no call ({message.tool_call_id}), so no model sees it]"
+                    yield _said(event, "orphan", label, message.content)
+            case ev.SessionCompacted():
+                what = f"by {data.manager}: {data.end - data.start} more message(s) left out"
+                what += f". {ERASED}" if event.erased else f", {len(data.shortened)} result(s) shortened"
+                yield _line(event, "compacted", what)
+            case ev.CompactionFailed():
+                yield _line(event, "compacted", f"not: {_text(event, data.message)}", failed=True)
             case ev.StateChanged():
-                yield "state", f"{data.key} deleted" if data.deleted else f"{data.key} = {as_text(data.value)}"
+                key, value = _text(event, data.key), _text(event, as_text(data.value))
+                yield _line(event, "state", f"{key} deleted" if data.deleted else f"{key} = {value}")
             case dict():
-                yield "event", f"{event.type} {as_text(data)}"
+                yield _line(event, "event", f"{event.type} {_text(event, data)}")
 
     def _tool(self, id_: str) -> str:
         return self._tools.get(id_, id_)
 
 
-def _optional(value: Any) -> str:
-    return "" if value is None else as_text(value)
+def inherited(forked: Event, message: ChatMessage) -> Line:
+    return _said(forked, message.role, "[inherited]", message.content, inherited=True)
 
 
-def _content(content: MessageContent) -> str:
-    if isinstance(content, str):
-        return content
-    shown = (block for block in content if not isinstance(block, ReasoningBlock))
-    return " ".join(block.text if isinstance(block, TextBlock) else f"[{block.type}]" for block in shown)
+def span(seconds: float) -> str:
+    """A duration in at most seven characters. One below zero comes from clocks that disagree."""
+    if abs(seconds) < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if abs(seconds) < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(abs(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    text = f"{days}d {hours}h" if days else f"{hours}h {minutes}m" if hours else f"{minutes}m {rest}s"
+    return "-" * (seconds < 0) + text
+
+
+def block_text(block: Block) -> str:
+    match block:
+        case TextBlock():
+            return block.text
+        case ToolCallBlock():
+            return f"[call] {_call(block)}"
+        case MediaBlock():
+            size = block.url if block.data is None else f"{len(block.data):,} bytes"
+            return f"[{block.type}: {', '.join(filter(None, (block.name, block.media_type, size)))}]"
+        case ReasoningBlock():
+            return f"[reasoning] {block.text}"
+    return f"[{block.type}] {as_text(block.value)}"
+
+
+def _ending(event: Event, run: ToldRun | None, status: str, rest: str, **more: Any) -> Iterator[Line]:
+    if run:
+        run.status, run.last_seq, run.seconds = status, event.seq, (event.time - run.began).total_seconds()
+    yield _line(event, "run", status + rest, seconds=run.seconds if run else None, **more)
+    if run and run.tally.attempts:
+        yield _subtotal(event, run, "the run")
+
+
+def _subtotal(event: Event, run: ToldRun, label: str) -> Line:
+    cost = run.tally.cost()
+    text = f"{label}: {run.tally.tokens()}; cost {cost}"
+    return Line(event.seq, event.time, event.run_id, None, "subtotal", text, cost=cost)
+
+
+def _line(event: Event, kind: str, text: str, **more: Any) -> Line:
+    return Line(event.seq, event.time, event.run_id, event.actor, kind, text.strip(), event.type, event.erased, **more)
+
+
+def _said(event: Event, kind: str, label: str, content: MessageContent, **more: Any) -> Line:
+    if not isinstance(content, str):
+        more["media"] = tuple(block for block in content if isinstance(block, MediaBlock))
+        content = " ".join(block_text(block) for block in content if not isinstance(block, ReasoningBlock))
+    return _line(event, kind, f"{label} {_text(event, content)}", **more)
+
+
+def _text(event: Event, content: Any) -> str:
+    return ERASED if event.erased else "" if content is None else as_text(content)
+
+
+def _call(call: ToolCallBlock) -> str:
+    return f"{call.name} {call.malformed or as_text(call.args)} ({call.id})"
+
+
+def _by(event: Event) -> str:
+    return f" by {event.actor}" if event.actor else ""
+
+
+def _since(open_: dict[str, datetime], id_: str, event: Event) -> float | None:
+    return (event.time - began).total_seconds() if (began := open_.pop(id_, None)) else None

@@ -83,8 +83,10 @@ async def require_session(runtime: Runtime, session: str | None, target: Target)
 
 
 def _event_line(event: Event) -> str:
+    gone = getattr(event.data, "content_fields", ()) if event.erased else ()
     data = event.model_dump(mode="json", include={"data"})["data"]
-    fields = (f"{name}={_clipped(_readable_json(value))}" for name, value in data.items() if value is not None)
+    kept = ((name, value) for name, value in data.items() if value is not None and name not in gone)
+    fields = [f"{name}={_clipped(_readable_json(value))}" for name, value in kept] + ["[erased]"] * event.erased
     place = f"{event.tenant_id}  {event.session_id or '-'}  {event.seq:>3}"
     return one_line(f"{event.position:>6}  {one_line(event.time)}  {place}  {event.type:<18}  {' '.join(fields)}")
 
