@@ -1,0 +1,295 @@
+"""Going through a recording, and asking today's agent at each point where the recorded one had a say."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from annalis.kernel import events as ev
+from annalis.kernel.agent_state import AgentState
+from annalis.kernel.core.state import Call, Run
+from annalis.kernel.core.terms import ScreenCall
+from annalis.kernel.effects.scope import Blueprint, Caller, Scope, current_scope
+from annalis.kernel.errors import ErrorCode
+from annalis.kernel.ids import Stream
+from annalis.kernel.messages import ChatMessage
+from annalis.kernel.middleware import AgentMiddleware, Chain
+from annalis.kernel.progress import Audience
+from annalis.kernel.values import as_text
+from annalis.rehearsal import asking
+from annalis.rehearsal.recording import Moment
+from annalis.rehearsal.report import Divergence, ReplayReport, divergence_of, event_lines, message_lines, request_lines
+from annalis.rehearsal.tape import Cut, Tape
+from annalis.rehearsal.understudy import understudy
+
+_OPENS_A_STEP = (ev.ModelRequested, ev.SessionCompacted, ev.CompactionFailed, ev.ModelCompleted, ev.RunFailed)
+_ENDS_A_STEP = (ev.ModelCompleted, ev.RunFailed, ev.RunCancelled, ev.RunPaused, ev.RunClaimed)
+_AHEAD_OF_AN_OUTCOME = (ev.StateChanged, ev.GuardrailChecked, ev.MessageStarted, ev.MessageCompleted)
+_SIDE_REQUESTS = (ev.ModelRequested, ev.ModelConsulted, ev.ModelFailed)
+_ABOUT_A_CALL = (ev.ToolStarted, ev.ToolFailed, ev.ApprovalRequested, ev.QuestionAsked, ev.AnswerAccepted)
+
+
+@dataclass(frozen=True)
+class Player:
+    """Today's agent, and what a caller would lend it."""
+
+    agent: Blueprint
+    middleware: Sequence[AgentMiddleware]
+    deps: Any
+    invocation_state: dict[str, Any]
+
+
+class _Diverged(Exception):
+    def __init__(self, divergence: Divergence) -> None:
+        self.divergence = divergence
+
+
+class Comparison:
+    def __init__(
+        self, stream: Stream, moments: Sequence[Moment], players: Mapping[str, Player], digest: Callable[[object], str]
+    ) -> None:
+        self._stream, self._moments, self._players, self._digest = stream, moments, players, digest
+        self._requests = self._decisions = self._index = self._covered = 0
+        self._notes: dict[str, int] = {}
+        self._aside: list[Moment] = []
+        """The requests that hooks and tools have made since the last reply."""
+        self._unguarded: list[ChatMessage] = []
+        """Input that met no guardrail, until its step."""
+        self._orphans: set[str] = set()
+        """The calls that were open when the run was claimed. To start one again is a decision, and no retry."""
+        self._struck = False
+        """A tool or a budget has given the run a reason to fail."""
+        self._unproven: Divergence | None = None
+        """It counts only if there is none that shows an effect."""
+
+    async def report(self, notes: Sequence[str]) -> ReplayReport:
+        try:
+            for index, moment in enumerate(self._moments):
+                self._index, run = index, moment.before.active
+                if isinstance(moment.event, ev.RunStarted):
+                    self._start(moment, moment.event)
+                elif run and run.id == moment.run_id and run.agent in self._players:
+                    self._follow(moment, run)
+                    if index >= self._covered:
+                        await self._check(moment.event, run)
+            divergence = self._unproven
+        except _Diverged as diverged:
+            divergence = diverged.divergence
+        more = [f"{text}, first at event {seq}." for text, seq in self._notes.items()]
+        return ReplayReport(self._stream.id, divergence, self._requests, self._decisions, (*notes, *more))
+
+    def _start(self, moment: Moment, started: ev.RunStarted) -> None:
+        content = (moment.before.open_run(moment.run_id) or started).input
+        self._unguarded = [] if started.guarded or content is None else [ChatMessage(role="user", content=content)]
+        self._aside, self._struck = [], False
+        first = self._back_over(lambda earlier: earlier.run_id == moment.run_id)
+        player = self._players.get(started.agent)
+        if player and not (moment.before.definition or self._moments[first].before.said):
+            recorded = _appended([each.event for each in self._moments[first : self._index]])
+            today = _appended([seed.data for seed in player.agent.seeds])
+            _require_same(moment.seq, "the initial messages differ", recorded, today)
+
+    def _follow(self, moment: Moment, run: Run) -> None:
+        """Keep track of what the state does not say."""
+        event = moment.event
+        if isinstance(event, ev.RunSteered) and not (run.unchecked or self._recorded_agent.input_guardrails):
+            self._unguarded.append(ChatMessage(role="user", content=event.input))
+        elif isinstance(event, ev.RunClaimed):
+            self._orphans, self._struck = {call.id for call in run.calls}, False
+        elif isinstance(event, _SIDE_REQUESTS) and not run.awaits_reply:
+            self._aside.append(moment)
+        elif isinstance(event, ev.ModelCompleted):
+            self._aside = []
+        elif isinstance(event, ev.StepStarted):
+            self._struck = False
+        elif isinstance(event, ev.BudgetChecked):
+            self._struck |= event.decision == "block"
+        elif isinstance(event, ev.ToolFailed | ev.ToolLeftUncertain) and (call := run.call(event.call_id)):
+            self._struck |= call.status == "started" and event.reason != "rejected"
+
+    async def _check(self, event: object, run: Run) -> None:
+        if isinstance(event, ev.RunFailed) and self._is_from_outside(event):
+            return
+        if run.awaits_reply and isinstance(event, _OPENS_A_STEP):
+            await self._check_step(run)
+        elif isinstance(event, ev.RunFailed):
+            self._index, recorded = self._back_over(_closes_a_call), event_lines(event)
+            await self._expect("the run does not fail as it did", recorded, partial(asking.failure, recorded))
+        elif isinstance(event, ev.InputAdmitted):
+            await self._check_input(run.unchecked[: event.count], event)
+        elif isinstance(event, ev.StepStarted | ev.RunCompleted) or (
+            isinstance(event, ev.AnswerRejected) and event.correction
+        ):
+            inputs, self._unguarded = self._unguarded, []
+            if inputs and self._player.agent.plan.definition.input_guardrails:
+                await self._check_input(inputs, ev.InputAdmitted(count=len(inputs)), only_new=True)
+            await self._expect("the run takes another course", event_lines(event), partial(asking.decision, None))
+        elif call := run.call(getattr(event, "call_id", "")):
+            await self._check_call(event, run, call)
+
+    async def _check_input(
+        self, inputs: Sequence[ChatMessage], admitted: ev.InputAdmitted, only_new: bool = False
+    ) -> None:
+        question = partial(asking.admission, inputs)
+        await self._expect("an input is judged differently", event_lines(admitted), question, only_new=only_new)
+
+    async def _check_step(self, run: Run) -> None:
+        """All that happens between the start of a step and its reply."""
+        moments, step, self._covered = self._moments, list[Moment](), self._index
+        while self._covered < len(moments) and not (step and isinstance(step[-1].event, _ENDS_A_STEP)):
+            step += [moments[self._covered]] * (moments[self._covered].run_id == run.id)
+            self._covered += 1
+        step += [m for m in moments[self._covered : self._covered + 1] if isinstance(m.event, ev.RevisionRequested)]
+        events, recorded = [moment.event for moment in step], None
+        limited = any(isinstance(event, ev.BudgetChecked) and event.decision != "warn" for event in events)
+        if not (isinstance(end := events[-1], ev.RunFailed) and (limited or self._is_from_outside(end))):
+            recorded = asking.step_lines(events)
+        tape = await self._expect("the step ends differently", recorded, asking.step, step)
+
+        old, new = self._recorded_agent, self._player.agent.plan.definition
+        for seq, _, event, _ in step:
+            if isinstance(event, ev.ModelRequested) and not (event.purpose or tape.reached_model):
+                _require_same(seq, "the model request differs", _request_frame(old), _request_frame(new))
+            if isinstance(event, ev.GuardrailChecked) and (event.stage, event.passed) == ("output", False):
+                today = event_lines(event) if event.name in (new.output_guardrails or ()) else []
+                _require_same(seq, "the guardrail that refused a reply is gone", event_lines(event), today)
+        if not self._unproven and {*(old.middleware or ())} - {*(new.middleware or ())}:
+            what = "middleware is gone, and the log holds replies and results only as that left them"
+            self._unproven = divergence_of(step[0].seq, what, old.middleware or [], new.middleware or [])
+        for name, value in new:
+            if (getattr(old, name) or None) != (value or None):
+                self._note(f"The agent differs in its {name}")
+
+    async def _check_call(self, event: object, run: Run, call: Call) -> None:
+        subject = f"the call {call.name}({as_text(call.args):.200})"
+        if isinstance(event, ev.ToolCompleted):
+            if (new := Chain(self._new_middleware())).wraps_calls or new.result_redactors:
+                question = partial(asking.result, call, event)
+                await self._expect(f"{subject} has another result", asking.result_lines(event), question, only_new=True)
+        elif call.status != "pending" and not (isinstance(event, ev.ToolStarted) and call.id in self._orphans):
+            return
+        elif isinstance(event, ev.ToolScreened | ev.PolicyDecided):
+            await self._check_screening(f"{subject} is judged differently", event, run, call)
+        elif isinstance(event, _ABOUT_A_CALL) and not _closes_a_call(self._moments[self._index]):
+            self._orphans.discard(call.id)
+            question = partial(asking.decision, call.id)
+            await self._expect(f"{subject} is treated differently", event_lines(event), question)
+
+    async def _check_screening(
+        self, what: str, first: ev.ToolScreened | ev.PolicyDecided, run: Run, call: Call
+    ) -> None:
+        """Hooks and policies that were one effect are one again."""
+        hooks = isinstance(first, ev.ToolScreened)
+        following = [moment.event for moment in self._moments[self._index + hooks : self._index + hooks + 1]]
+        rulings = [event for event in following if isinstance(event, ev.PolicyDecided) and event.call_id == call.id]
+        self._covered = self._index + hooks + len(rulings)
+        if rulings and run.inherits:
+            self._note("Not compared: the rulings in a run that is bound by its caller's policies")
+            rulings = []
+        elif not hooks and rulings[0].digest != self._digest([call.name, call.args]):
+            rulings = []  # An approver edited the call meanwhile, so the ruling was not used.
+        if recorded := event_lines(*[first] * hooks, *rulings):
+            await self._expect(what, recorded, partial(asking.screening, ScreenCall(call, hooks, bool(rulings))))
+
+    async def _expect(
+        self,
+        what: str,
+        recorded: list[str] | None,
+        question: asking.Question,
+        step: Sequence[Moment] = (),
+        only_new: bool = False,
+    ) -> Tape:
+        """Raise unless today's answer is the `recorded` one. That is `None` for a step that was cut short."""
+        last, found = step[-1] if step else self._moments[self._index], list[Divergence]()
+        first = self._moments[self._back_over(lambda earlier: isinstance(earlier.event, _AHEAD_OF_AN_OUTCOME))]
+        # Changes of state are committed with an effect's outcome, whether its hooks made them or already saw them.
+        early, late = first.before.values, last.before.values
+        for values in [early] if early is late else [early, late]:
+            tape = Tape(step or self._aside, last.seq, self._digest, bool(step), recorded is not None)
+            today = await self._ask(question, tape, values, only_new)
+            divergence = tape.divergence
+            if today is not None and step and tape.takes:
+                divergence, today = self._unsent(tape, today), None
+            elif today is not None and recorded is not None:
+                divergence = divergence_of(last.seq, what, recorded, today)
+            if divergence is None:
+                self._requests += tape.matched
+                self._decisions += today is not None and recorded is not None
+                if tape.unknown:
+                    self._note(f"Not compared: {tape.unknown}")
+                return tape
+            found.append(divergence)
+        raise _Diverged(found[0])
+
+    async def _ask(
+        self, question: asking.Question, tape: Tape, values: Mapping[str, Any], only_new: bool
+    ) -> list[str] | None:
+        """`None` if the tape cuts it short."""
+        player, state = self._player, self._moments[self._index].before.copy()
+        middleware = self._new_middleware() if only_new else player.middleware
+        agent = understudy(player.agent, middleware, self._recorded_agent.middleware or (), tape)
+        run, state.definition = asking.active(state), agent.plan.definition
+        run.cancel_reason, run.deadline, run.attempts, run.drafts = None, None, {}, {}
+        caller = Caller(AgentState(), player.invocation_state, player.deps, Audience(None, streaming=False))
+        caller.state.rebase(values, state.erasures)
+        outer, lines = current_scope.set(scope := Scope(agent, caller, self._stream, state, run, tape)), None
+        try:
+            lines = await question(scope)
+        except* Cut:
+            pass
+        finally:
+            current_scope.reset(outer)
+        return lines
+
+    def _unsent(self, tape: Tape, today: list[str]) -> Divergence | None:
+        """The log has only a failure's text, and a `wrap_model` hook may have gone on because of its class."""
+        request, fallbacks = tape.takes[0].request, self._recorded_agent.fallback_models or ()
+        if tape.played_a_failure and request.model not in fallbacks and self._player.agent.chain.members("wrap_model"):
+            tape.unknown = "what middleware makes of a failed request"
+            return None
+        return divergence_of(request.seq, "a request is not sent", [f"a request to {request.model}"], today)
+
+    def _is_from_outside(self, failed: ev.RunFailed) -> bool:
+        late = failed.code == ErrorCode.TIMEOUT or "its deadline_ms of" in failed.message
+        return self._struck or late or failed.code == ErrorCode.BUDGET_NO_PRICE
+
+    def _back_over(self, holds: Callable[[Moment], bool]) -> int:
+        index = self._index
+        while index and holds(self._moments[index - 1]):
+            index -= 1
+        return index
+
+    @property
+    def _player(self) -> Player:
+        return self._players[asking.active(self._moments[self._index].before).agent]
+
+    @property
+    def _recorded_agent(self) -> ev.AgentConfigured:
+        return self._moments[self._index].before.definition or ev.AgentConfigured()
+
+    def _new_middleware(self) -> list[AgentMiddleware]:
+        old, player = self._recorded_agent.middleware or (), self._player
+        return [one for name, one in zip(player.agent.chain.names, player.middleware, strict=True) if name not in old]
+
+    def _note(self, text: str) -> None:
+        self._notes.setdefault(text, self._moments[self._index].seq)
+
+
+def _require_same(seq: int, what: str, recorded: Sequence[str], today: Sequence[str]) -> None:
+    if divergence := divergence_of(seq, what, recorded, today):
+        raise _Diverged(divergence)
+
+
+def _closes_a_call(moment: Moment) -> bool:
+    event = moment.event
+    return isinstance(event, ev.ApprovalRevoked) or (isinstance(event, ev.ToolFailed) and event.reason == "not_started")
+
+
+def _appended(events: Sequence[object]) -> list[str]:
+    return [line for each in events if isinstance(each, ev.SessionAppended) for line in message_lines(each.messages)]
+
+
+def _request_frame(agent: ev.AgentConfigured) -> list[str]:
+    """What its requests hold beside the conversation, unless middleware changes that."""
+    prompt = ChatMessage(role="system", content=agent.system_prompt or "")
+    return request_lines(agent.model or "", [prompt], agent.tools or [], agent.response_format or None)

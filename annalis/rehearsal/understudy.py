@@ -1,0 +1,133 @@
+"""Today's agent, with a tape in the place of every model. The agent itself is left as it is."""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+from annalis.kernel.accounting.tab import Accounting
+from annalis.kernel.callables import resolved
+from annalis.kernel.compaction.planning import ConversationManager
+from annalis.kernel.effects.scope import Blueprint
+from annalis.kernel.errors import AgentError
+from annalis.kernel.guardrails import Guardrail, Guardrails
+from annalis.kernel.hooks import HookContext, ModelRequest
+from annalis.kernel.messages import ChatMessage
+from annalis.kernel.middleware import AgentMiddleware, Chain, Middleware
+from annalis.kernel.models import ModelCompletion, ModelProvider
+from annalis.rehearsal.tape import Tape, in_hook
+
+Send = Callable[[ModelRequest], Awaitable[ModelCompletion]]
+
+_HOOKS = ("before_model", "wrap_model", "after_model", "before_tool", "around_tool", "after_tool")
+_REDACTORS = ("redact_input", "redact_output", "redact_result")
+
+
+def understudy(
+    agent: Blueprint, middleware: Sequence[AgentMiddleware], applied: Collection[str], tape: Tape
+) -> Blueprint:
+    """The log holds replies and results as the middleware named in `applied` left them. It must not do that twice."""
+
+    def hook(function: Any) -> Any:
+        return _on_tape(function, tape) if callable(function) else function
+
+    def guarded(guardrails: Sequence[Guardrail]) -> list[Guardrail]:
+        return [replace(each, validate=hook(each.validate)) for each in guardrails]
+
+    def route(request: ModelRequest, send: Send, _: HookContext) -> Awaitable[ModelCompletion]:
+        return _outside_hooks(send(replace(request, model=request.model and tape.in_place_of(request.model))))
+
+    layers = []
+    for one in middleware:
+        name = getattr(one, "name", type(one).__name__)
+        members = {member: hook(getattr(one, member, None)) for member in _HOOKS}
+        members |= {member: getattr(one, member, None) for member in _REDACTORS}
+        if name in applied:
+            members["wrap_model"] = members["wrap_model"] and _keeping_reply(members["wrap_model"])
+            members["after_model"] = members["after_model"] and _only_looking(members["after_model"])
+            members["redact_output"] = None
+        layers.append(Middleware(name, **members))
+    managers = [_manager(each, tape) for each in agent.plan.managers]
+    tools = {
+        name: replace(tool, requires_approval=hook(tool.requires_approval))
+        for name, tool in agent.plan.tools.items()
+        if callable(tool.requires_approval)
+    }
+    return replace(
+        agent,
+        plan=replace(agent.plan, managers=managers, tools={**agent.plan.tools, **tools}),
+        provider=tape.in_place_of(agent.provider),
+        fallbacks=[tape.in_place_of(each) for each in agent.fallbacks],
+        chain=Chain([*layers, Middleware("tape", wrap_model=route)]),
+        policies=[replace(p, decide=hook(p.decide), resolve_effect=hook(p.resolve_effect)) for p in agent.policies],
+        guardrails=Guardrails(guarded(agent.guardrails.input), guarded(agent.guardrails.output)),
+        accounting=Accounting(priced=False),
+    )
+
+
+def _on_tape(function: Callable[..., Any], tape: Tape) -> Callable[..., Any]:
+    """Whichever model the hook names in `ask_model`, the tape answers."""
+
+    def taped(ctx: HookContext) -> HookContext:
+        def ask_model(
+            prompt: str | Sequence[ChatMessage], model: ModelProvider | None = None, purpose: str = "middleware"
+        ) -> Awaitable[ModelCompletion]:
+            return _outside_hooks(ctx.ask_model(prompt, model and tape.in_place_of(model), purpose))
+
+        return replace(ctx, ask_model=ask_model)
+
+    @wraps(function)
+    async def call(*args: Any) -> Any:
+        outer = in_hook.set(True)
+        try:
+            return await resolved(function(*(taped(arg) if isinstance(arg, HookContext) else arg for arg in args)))
+        finally:
+            in_hook.reset(outer)
+
+    return call
+
+
+async def _outside_hooks(request: Awaitable[ModelCompletion]) -> ModelCompletion:
+    outer = in_hook.set(False)
+    try:
+        return await request
+    finally:
+        in_hook.reset(outer)
+
+
+def _keeping_reply(wrap_model: Callable[..., Any]) -> Callable[..., Any]:
+    async def call(request: ModelRequest, send: Send, ctx: HookContext) -> Any:
+        replies = []
+
+        async def sending(request: ModelRequest) -> ModelCompletion:
+            replies.append(await send(request))
+            return replies[-1]
+
+        try:
+            replies.insert(0, await wrap_model(request, sending, ctx))
+        except Exception:
+            if not replies:
+                raise
+        return replies[-1]
+
+    return call
+
+
+def _only_looking(after_model: Callable[..., Any]) -> Callable[..., Any]:
+    """It may still ask a model, send the answer back, or refuse it. Other errors may come of reading its own work."""
+
+    async def call(*args: Any) -> None:
+        try:
+            await after_model(*args)
+        except AgentError:
+            raise
+        except Exception:
+            return
+
+    return call
+
+
+def _manager(manager: ConversationManager, tape: Tape) -> ConversationManager:
+    model, summarizer = manager.model and tape.in_place_of(manager.model), manager.summarizer and tape.summarise
+    fields: dict[str, Any] = vars(manager) | {"model": model, "summarizer": summarizer}
+    return ConversationManager(**fields)
