@@ -77,6 +77,11 @@ class Archive:
             return await with_content(self._store, row)
         except ValueError as error:
             raise corrupt(row, error) from error
+        except AgentError as error:
+            if error.code != ErrorCode.ENCRYPTION_KEY:
+                raise
+            # Retryable, so that a consumer waits for a relay that has the key.
+            raise AgentError(error.code, f"The relay cannot decrypt an event. {error.message}", True) from error
 
     async def _session(self, asked: Asked) -> bytes:
         store, stream = self._store, Stream.session(Snapshot.parse(asked.body).session_id, asked.tenant_id)

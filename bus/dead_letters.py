@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from annalis.bus.address import stream_tokens
 from annalis.bus.cloudevent import CONTENT_TYPE, Received, encode, receive, source_of
 from annalis.bus.interest import Interest
-from annalis.bus.line import Declined, Dialler, Line
+from annalis.bus.line import Dialler, Line
 from annalis.bus.reader import as_event
 from annalis.bus.shelf import Shelf
-from annalis.bus.survey import NO_STREAM
 from annalis.kernel.errors import AgentError, ErrorCode, describe
 from annalis.kernel.log.reading import Event
 
@@ -28,7 +27,7 @@ class DeadLetter:
 
 
 async def bury(line: Line, tenant: str, name: str, event: Received, error: Exception, attempts: int) -> None:
-    """The subject names the event, so a second copy replaces the first."""
+    """The subject names the event, and the first copy stays: one that was replaced would linger on disk."""
     generation, position = event.cursor
     subject = Shelf(line).dead_subject(tenant, name, f"{stream_tokens(event.row.stream)}.{generation}-{position}")
     body = encode(event.row, source_of(event.log, generation), line.room)
@@ -36,20 +35,16 @@ async def bury(line: Line, tenant: str, name: str, event: Received, error: Excep
         body = body.replace(b"\n", b'"withheld":"content",\n', 1)
     text = describe(error).encode("ascii", "backslashreplace").decode()[:400]
     failure = json.dumps({"error": re.sub("[^ -~]", " ", text), "attempts": attempts})
-    await line.jetstream(subject, body, {"Content-Type": CONTENT_TYPE, "Annalis-Failure": failure})
+    await Shelf(line).replace(subject, body, 0, {"Content-Type": CONTENT_TYPE, "Annalis-Failure": failure})
 
 
 async def dead_letters(dial: Dialler, interest: Interest, name: str) -> list[DeadLetter]:
     shelf, letters = Shelf(await dial()), []
-    try:
-        async for message in shelf.survey.messages(shelf.dead_subject(interest.tenant, name)):
-            if (received := receive(message.body)) and (reason := _REASON.search(message.headers)):
-                failure, event = json.loads(reason[1]), await _readable(dial, interest, received)
-                position = received.cursor.position
-                letters.append(DeadLetter(message.subject, position, failure["error"], failure["attempts"], event))
-    except Declined as error:
-        if error.number != NO_STREAM:
-            raise
+    async for message in shelf.messages(shelf.dead_subject(interest.tenant, name)):
+        if (received := receive(message.body)) and (reason := _REASON.search(message.headers)):
+            failure, event = json.loads(reason[1]), await _readable(dial, interest, received)
+            position = received.cursor.position
+            letters.append(DeadLetter(message.subject, position, failure["error"], failure["attempts"], event))
     return letters
 
 

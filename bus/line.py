@@ -159,9 +159,12 @@ class Line:
             del self._boxes[reply]
         raise Unanswered(f"Nothing answers {subject} on NATS at {self.address}. {hint}".strip())
 
-    async def jetstream(self, subject: str, body: bytes, headers: dict[str, str] | None = None) -> dict[str, Any]:
+    async def jetstream(
+        self, subject: str, body: bytes, headers: dict[str, str] | None = None, seconds: float = TIMEOUT_SECONDS
+    ) -> dict[str, Any]:
         """What JetStream says to a message, which is stored once it has."""
-        answer: dict[str, Any] = json.loads(await self.request(subject, body, headers, hint="Is JetStream running?"))
+        reply = await self.request(subject, body, headers, seconds=seconds, hint="Is JetStream running?")
+        answer: dict[str, Any] = json.loads(reply)
         if error := answer.get("error"):
             raise Declined(subject, error)
         return answer

@@ -9,15 +9,16 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 
-from nats.aio.client import Client
 from nats.errors import NoRespondersError
 from nats.js.api import RetentionPolicy, StreamInfo
 from nats.js.errors import APIError, NotFoundError
 
-from annalis.bus.address import BusAddress
 from annalis.bus.cloudevent import CONTENT_TYPE, Mark, encode, mark_of, source_of
 from annalis.bus.connection import LOST_THE_RACE, TIMEOUT_SECONDS
 from annalis.bus.cursor import Cursor, current_identity, resume_position
+from annalis.bus.holes import Holes
+from annalis.bus.line import Line
+from annalis.bus.survey import Survey
 from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.log.record import Row, hash_of
 from annalis.kernel.stores.port import CREATE_TRACKING, SAVE_CURSOR, MissingTable, Statement, Store
@@ -30,12 +31,14 @@ _RESTORED = "If the store was restored from a backup, run `annalis restored`."
 
 
 class Mirror:
-    def __init__(self, client: Client, address: BusAddress, store: Store) -> None:
+    def __init__(self, line: Line, store: Store) -> None:
+        client, address = line.client, line.address
         self.client = client
         self.position = 0
         """Of the last event that the stream has."""
         self._address, self._store = address, store
         self._jetstream = client.jsm(timeout=TIMEOUT_SECONDS)
+        self._survey, self._holes = Survey(line, address.stream), Holes(line)
         self._log = store.identity
         self._checkpoint = (f"relay:{address.stream}", f"relay-sequence:{address.stream}")
         self._sequence = self._limit = self._saved = 0
@@ -138,13 +141,15 @@ class Mirror:
         return None
 
     async def _lacks_its_start(self, info: StreamInfo) -> bool:
-        """Whether events are missing before the stream's first, and no limit of its own can have removed them."""
+        """Whether events are missing before the stream's first, and neither a limit nor an erasure explains it."""
         config, state = info.config, info.state
         limits = (config.max_age, config.max_msgs, config.max_bytes, config.max_msgs_per_subject)
         if state.first_seq == 1 or config.deny_purge or any(limit and limit > 0 for limit in limits):
             return False
         first = await self._first_mark(range(state.first_seq, state.last_seq + 1))
-        return first is not None and bool(await self._store.read_log(0, first.cursor.position - 1))
+        if first is None or not await self._store.read_log(0, first.cursor.position - 1):
+            return False
+        return not await self._holes.explain_start(await self._survey.extent())
 
     async def _position_after(self, last: Mark) -> int:
         """Where the log goes on behind the stream's last event, which a restore may have taken from the store."""

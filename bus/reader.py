@@ -2,6 +2,7 @@
 
 All that a reader knows is its cursor. After any surprise it finds that in the stream again, and whatever the stream
 may have lost, it asks of the relay. A user who may not read JetStream asks the relay for everything.
+What an erasure has deleted is no loss, and is passed over.
 """
 
 import logging
@@ -14,6 +15,7 @@ from nats.aio.msg import Msg
 from annalis.bus.address import tenant_token, type_tokens
 from annalis.bus.cloudevent import Received, receive
 from annalis.bus.cursor import BEGINNING, Cursor, same_log
+from annalis.bus.holes import Holes
 from annalis.bus.interest import Interest
 from annalis.bus.line import Dialler, Forbidden, Line, Mailbox, Outage, Unanswered
 from annalis.bus.requests import CatchUp, Content, Page
@@ -68,10 +70,10 @@ class Reader:
                 await self._outage.wait_out(error)
 
     async def _read(self, line: Line) -> AsyncGenerator[Batch, None]:
-        survey = Survey(line, line.address.stream)
+        survey, holes = Survey(line, line.address.stream), Holes(line)
         try:
             extent = await survey.extent()
-            async for batch in self._find_place(line, survey, extent):
+            async for batch in self._find_place(line, survey, holes, extent):
                 yield batch
             async with line.listening(line.client.new_inbox()) as box:
                 await self._subscribe(line, box)
@@ -79,7 +81,7 @@ class Reader:
                     raise _Lost
                 yield self._batch([], self.cursor)
                 while True:
-                    async for batch in self._receive(line, survey, box):
+                    async for batch in self._receive(line, survey, holes, box):
                         yield batch
         except Forbidden:
             async with line.listening(self._subject) as box:
@@ -88,7 +90,7 @@ class Reader:
                         yield batch
                     await box.take(_POLL_SECONDS, most=1_000_000)
 
-    async def _find_place(self, line: Line, survey: Survey, extent: Extent) -> AsyncIterator[Batch]:
+    async def _find_place(self, line: Line, survey: Survey, holes: Holes, extent: Extent) -> AsyncIterator[Batch]:
         self._sequence, behind = await survey.locate(extent, self.cursor)
         ahead = await survey.next_event(self._sequence)
         for mark in filter(None, (behind, ahead and ahead[1])):
@@ -98,6 +100,8 @@ class Reader:
                 async for batch in self._catch_up(line):
                     yield batch
         elif not behind and extent.first > 1 and not (ahead and self._adjoins(ahead[1].cursor)):
+            if await holes.explain_start(extent):
+                return
             async for batch in self._catch_up(line, ahead[1].cursor if ahead else None):
                 yield batch
 
@@ -124,7 +128,7 @@ class Reader:
         await line.api(f"CONSUMER.CREATE.{stream}.{name}.{self._subject}", stream_name=stream, config=config)
         self._delivered = 0
 
-    async def _receive(self, line: Line, survey: Survey, box: Mailbox) -> AsyncIterator[Batch]:
+    async def _receive(self, line: Line, survey: Survey, holes: Holes, box: Mailbox) -> AsyncIterator[Batch]:
         if not (messages := await box.take(_SILENCE_SECONDS)):
             raise _Lost
         before, delivered, events = self._sequence, self._delivered, []
@@ -134,13 +138,13 @@ class Reader:
             elif event := self._count(message):
                 events.append(event)
         if self._delivered == delivered:
-            async for batch in self._skip_ahead(line, survey):
+            async for batch in self._skip_ahead(line, survey, holes):
                 yield batch
             return
         through = events[-1].cursor if events else None
         # Our filter may have skipped messages, or the stream may have lost them.
         skipped = self._sequence - before != self._delivered - delivered
-        if skipped and not (await survey.extent()).holds_all_after(before):
+        if skipped and not await holes.explain_all_after(before, await survey.extent()):
             async for batch in self._catch_up(line, through):
                 yield batch
         yield self._batch(events, through or self.cursor)
@@ -159,7 +163,7 @@ class Reader:
         if more := control.reply or headers.get("Nats-Consumer-Stalled"):
             await line.publish(more)
 
-    async def _skip_ahead(self, line: Line, survey: Survey) -> AsyncIterator[Batch]:
+    async def _skip_ahead(self, line: Line, survey: Survey, holes: Holes) -> AsyncIterator[Batch]:
         """While nothing arrives, move the cursor past what the filter leaves out."""
         extent = await survey.extent()
         if extent.last < self._sequence:
@@ -171,7 +175,7 @@ class Reader:
             self.log = same_log(self.log, last.log)
         if (now := await survey.extent()).created != extent.created:
             raise _Lost
-        if not now.holds_all_after(self._sequence):
+        if not await holes.explain_all_after(self._sequence, now):
             async for batch in self._catch_up(line, last.cursor if last else None):
                 yield batch
         self._sequence = extent.last

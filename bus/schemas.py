@@ -36,7 +36,14 @@ _ATTRIBUTES: Json = {
     **dict.fromkeys(("run", "parent", "root", "actor", "traceparent", "salt", "digest", "hash"), _TEXT),
     "withheld": {"enum": ["content", "event"], "description": "What did not fit in the message."},
 }
-_BLOBS = {"type": "array", "items": _TEXT, "description": "In the place of content over 256 KiB."}
+_STAND_INS = {
+    "$blobs": {
+        "type": "array",
+        "items": _TEXT,
+        "description": "In the place of content that is over 256 KiB or encrypted. A first name `key.<n>` is its key.",
+    },
+    "$sealed": _TEXT | {"description": "Encrypted content of up to 256 KiB, in base64url."},
+}
 _PARAMETERS = {
     "tenant": {"description": f"The tenant's id, percent-encoded. To read events, also `{EVERY_TENANT}`."},
     "session": {"description": "The session's id, percent-encoded, or `<kind>=<id>` for another kind of stream."},
@@ -111,12 +118,12 @@ def write_schemas(folder: str | os.PathLike[str], prefix: str = DEFAULT_PREFIX) 
 
 
 def _envelope(event: type[EventData] | None, data: Json) -> Json:
-    """Content fields all have defaults, so `data` also fits an event whose content is withheld or erased."""
+    """Content fields all have defaults, so `data` also fits an event whose content is withheld, sealed or erased."""
     kind = {"const": f"annalis.{event.type}"} if event else {"type": "string", "pattern": r"^annalis\."}
     return {
         "description": _meaning(event) if event else "An event of any type, such as one of your own.",
         "type": "object",
-        "properties": _ATTRIBUTES | {"type": kind, "data": {"allOf": [data], "properties": {"$blobs": _BLOBS}}},
+        "properties": _ATTRIBUTES | {"type": kind, "data": {"allOf": [data], "properties": _STAND_INS}},
         "required": ["specversion", "source", "position", "id", "type", "subject", "stream", "seq"],
         "anyOf": [
             {"required": ["time", "data", "hash"]},

@@ -1,15 +1,18 @@
-"""The stream `<stream>_CONSUMERS`, which keeps each consumer's roster and its dead letters: one message a subject."""
+"""The stream `<stream>_CONSUMERS`, which keeps rosters, dead letters and the erased holes: one message a subject."""
 
 import json
 import re
+from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from annalis.bus.connection import LOST_THE_RACE
 from annalis.bus.line import Declined, Forbidden, Line
-from annalis.bus.survey import NO_STREAM, Survey
+from annalis.bus.survey import NO_STREAM, Stored, Survey
 from annalis.kernel.errors import InvalidInput
 
 NO_RELAY = "Start a relay: `annalis relay`, or any Runtime with a NATS URL."
+HOLES = "@erased"
+"""In the place of a tenant in a roster's subject. No id is encoded like this."""
 
 _NAME_TAKEN = 10058
 
@@ -50,10 +53,12 @@ class Shelf:
         revision, text = json.loads(await self._line.request(subject, hint=NO_RELAY))
         return revision, text.encode()
 
-    async def replace(self, subject: str, body: bytes, revision: int) -> int | None:
+    async def replace(
+        self, subject: str, body: bytes, revision: int, headers: dict[str, str] | None = None
+    ) -> int | None:
         """The new revision, or `None` if the message is no longer the one that was read."""
         try:
-            expected = {"Nats-Expected-Last-Subject-Sequence": str(revision)}
+            expected = {"Nats-Expected-Last-Subject-Sequence": str(revision), **(headers or {})}
             return int((await self._line.jetstream(subject, body, expected))["seq"])
         except Declined as error:
             if error.number not in LOST_THE_RACE:
@@ -66,8 +71,14 @@ class Shelf:
         return list(info["state"].get("subjects", ()))
 
     async def remove(self, subjects: str) -> None:
+        """Securely, since a later erasure cannot reach what is no longer a message."""
+        async for message in self.messages(subjects):
+            await self.survey.shred(message.sequence)
+
+    async def messages(self, subjects: str, after: int = 0) -> AsyncIterator[Stored]:
         try:
-            await self._line.api(f"STREAM.PURGE.{self._stream}", filter=subjects)
+            async for message in self.survey.messages(subjects, after):
+                yield message
         except Declined as error:
             if error.number != NO_STREAM:
                 raise

@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 
 from annalis.bus.address import BusAddress, tenant_of
 from annalis.bus.cursor import BEGINNING
+from annalis.bus.holes import Holes
 from annalis.bus.line import Declined, Line
 from annalis.bus.roster import Roster
-from annalis.bus.shelf import Shelf
+from annalis.bus.shelf import HOLES, Shelf
 from annalis.bus.survey import NO_STREAM, Extent, Survey
 from annalis.kernel.ids import ALL_TENANTS
 
@@ -56,19 +57,20 @@ async def status_on(line: Line) -> StreamStatus:
         log, (generation, position) = (last.log, last.cursor) if last else (None, BEGINNING)
         status = StreamStatus(stream, True, log, generation, position, extent.messages)
         consumers += await _plain_durables(line)
-        consumers += await _ours(Shelf(line), survey, extent)
+        consumers += await _ours(line, survey, extent)
     except Declined as error:
         if error.number != NO_STREAM:
             raise
     return replace(status, consumers=tuple(sorted(consumers, key=lambda each: (each.name, each.tenant_id or ""))))
 
 
-async def _ours(shelf: Shelf, survey: Survey, extent: Extent) -> list[ConsumerStatus]:
-    found = []
+async def _ours(line: Line, survey: Survey, extent: Extent) -> list[ConsumerStatus]:
+    shelf, holes, found = Shelf(line), Holes(line), []
+    await holes.refresh(extent.created)
     for subject in await shelf.subjects(shelf.roster_subject("*", "*")):
-        if not (message := await shelf.survey.get(last_by_subj=subject)):
-            continue
         tenant, name = subject.split(".")[-2:]
+        if tenant == HOLES or not (message := await shelf.survey.get(last_by_subj=subject)):
+            continue
         with suppress(ValueError):  # Its tenant may write anything there.
             roster, tenant_id = Roster.model_validate_json(message.body), tenant_of(tenant)
             age = (datetime.now(UTC) - datetime.fromisoformat(message.time)).total_seconds()
@@ -79,7 +81,7 @@ async def _ours(shelf: Shelf, survey: Survey, extent: Extent) -> list[ConsumerSt
             found.append(
                 ConsumerStatus(
                     name,
-                    lag=extent.last - sequence,
+                    lag=extent.last - sequence - holes.count(sequence, extent.last),
                     tenant_id=None if tenant_id is ALL_TENANTS else tenant_id,
                     position=cursor.position,
                     instances=sum(member.lease > age for member in roster.members.values()),

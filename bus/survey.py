@@ -4,7 +4,7 @@ Its sequences are never stored, because a refill changes them. Cursors rise alon
 """
 
 from base64 import b64decode
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple
 
 from annalis.bus.cloudevent import Mark, mark_of
@@ -13,6 +13,8 @@ from annalis.bus.line import Declined, Line
 
 NO_STREAM = 10059
 _NO_MESSAGE = 10037
+_SHRED_SECONDS = 15
+"""Newer servers write a whole block of the stream again for each message."""
 
 
 class Extent(NamedTuple):
@@ -21,10 +23,14 @@ class Extent(NamedTuple):
     last: int
     messages: int
 
+    @property
+    def missing(self) -> int:
+        """Between the first and the last."""
+        return self.last - self.first + 1 - self.messages
+
     def holds_all_after(self, sequence: int) -> bool:
         """Whether every message behind that one is certainly still there."""
-        unbroken = self.messages == self.last - self.first + 1
-        return sequence >= self.last or (unbroken and self.first <= sequence + 1)
+        return sequence >= self.last or (not self.missing and self.first <= sequence + 1)
 
 
 class Stored(NamedTuple):
@@ -44,6 +50,20 @@ class Survey:
         state = info["state"]
         return Extent(info["created"], max(state["first_seq"], 1), state["last_seq"], state["messages"])
 
+    async def deleted(self) -> tuple[int, list[int]]:
+        """The first sequence, and those behind it that have no message."""
+        state = (await self._line.api(f"STREAM.INFO.{self._stream}", deleted_details=True))["state"]
+        return state["first_seq"], state.get("deleted") or []
+
+    async def shred(self, sequence: int) -> None:
+        """Delete a message, if it is there, and have its bytes overwritten. A purge would leave them on disk."""
+        subject = f"$JS.API.STREAM.MSG.DELETE.{self._stream}"
+        try:
+            await self._line.jetstream(subject, b'{"seq":%d}' % sequence, seconds=_SHRED_SECONDS)
+        except Declined:
+            if await self.get(seq=sequence):  # One code stands both for a refusal and for a message that is gone.
+                raise
+
     async def get(self, **which: object) -> Stored | None:
         try:
             found: dict[str, Any] = (await self._line.api(f"STREAM.MSG.GET.{self._stream}", **which))["message"]
@@ -54,7 +74,7 @@ class Survey:
         body, headers = (b64decode(found.get(part, "")) for part in ("data", "hdrs"))
         return Stored(found["seq"], found["subject"], body, headers, found["time"])
 
-    async def messages(self, subjects: str, after: int = 0) -> AsyncIterator[Stored]:
+    async def messages(self, subjects: str, after: int = 0) -> AsyncGenerator[Stored, None]:
         while message := await self.get(seq=after + 1, next_by_subj=subjects):
             yield message
             after = message.sequence

@@ -25,6 +25,22 @@ def verify(body: bytes, heads: dict[str, str]) -> None:
     heads[stream] = event["hash"]
 
 
+def verify_around_holes(bodies: list[bytes]) -> None:
+    heads, seqs, unexplained = {}, {}, set()
+    for body in bodies:
+        event = json.loads(body)
+        stream, seq = event["stream"], int(event["seq"])
+        if seq > seqs.get(stream, 0) + 1:
+            heads[stream] = event["hash"]
+            unexplained.add(stream)
+        else:
+            verify(body, heads)
+        seqs[stream] = seq
+        if event["type"] == "annalis.session.erased":
+            unexplained.discard(stream)
+    assert not unexplained
+
+
 @dataclass
 class Outsider:
     url: str
@@ -54,9 +70,8 @@ class Outsider:
 
     async def events(self, subjects: str = ">") -> list[dict]:
         """The same, parsed, with every chain checked."""
-        messages, heads = await self.messages(subjects), {}
-        for message in messages:
-            verify(message.data, heads)
+        messages = await self.messages(subjects)
+        verify_around_holes([message.data for message in messages])
         return [json.loads(message.data) for message in messages]
 
     async def positions(self, subjects: str = ">") -> list[int]:

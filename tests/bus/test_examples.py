@@ -128,3 +128,18 @@ async def test_node_verifies_the_chains_across_a_restore_and_finds_a_change(stor
         pass
     done = verifier(outsider.url)
     assert (done.returncode, done.stderr) == (1, "Event 1 of default.session.s9 does not match its hash.\n")
+
+
+async def test_node_tells_erased_events_from_missing_ones(runtime, outsider, verifier):
+    await write(runtime, 15)
+    await runtime.drain()
+    await runtime.sessions.erase("s0")
+    await add(runtime, 1, "s0")
+    done = verifier(outsider.url)
+    assert (done.returncode, done.stdout[:41]) == (0, "Verified 13 events in 5 chains.\n1 more fo"), done.stderr
+
+    second = (await outsider.messages("default.s1.>"))[1]
+    async with outsider.jetstream() as jetstream:
+        await jetstream.delete_msg(outsider.stream, second.metadata.sequence.stream)
+    done = verifier(outsider.url)
+    assert (done.returncode, done.stderr) == (1, "Event 3 of default.session.s1 is not the next, which is 2.\n")

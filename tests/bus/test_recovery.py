@@ -12,6 +12,7 @@ from annalis import ErrorCode, Runtime
 from annalis.bus import Bus, BusAddress, exactly_once
 from annalis.bus.cloudevent import receive
 from annalis.bus.cursor import Cursor, resume_position
+from annalis.bus.holes import Holes
 from annalis.bus.instance import Instance
 from annalis.bus.interest import Interest
 from annalis.bus.line import Mailbox
@@ -326,5 +327,5 @@ async def test_an_event_that_expired_before_it_was_delivered_is_not_skipped(runt
     async with outsider.jetstream() as jetstream:
         await jetstream.purge_stream(outsider.stream, keep=1)
     reader, line = Reader(bus._dial, Interest.of("default", None, "note.*"), "", Cursor(0, 0), "It"), await bus._dial()
-    batches = [batch async for batch in reader._skip_ahead(line, Survey(line, outsider.stream))]
+    batches = [batch async for batch in reader._skip_ahead(line, Survey(line, outsider.stream), Holes(line))]
     assert [event.row.position for batch in batches for event in batch.events] == [1]
