@@ -35,13 +35,14 @@ class Cost:
 class Tally:
     usage: dict[str, ev.UsageRecorded] = field(default_factory=dict)
     charges: dict[str, ev.CostAssessed] = field(default_factory=dict)
-    under_way: set[str] = field(default_factory=set)
+    under_way: dict[str, str] = field(default_factory=dict)
+    """The model of each attempt that has no usage yet."""
 
     def add(self, data: ev.ModelRequested | ev.UsageRecorded | ev.CostAssessed) -> None:
         if isinstance(data, ev.ModelRequested):
-            self.under_way.add(data.attempt_id)
+            self.under_way[data.attempt_id] = data.model
         elif isinstance(data, ev.UsageRecorded):
-            self.under_way.discard(data.attempt_id)
+            self.under_way.pop(data.attempt_id, None)
             self.usage[data.attempt_id] = data
         elif data.revision >= self.charges.get(data.charge_id, data).revision:
             self.charges[data.charge_id] = data
@@ -49,6 +50,9 @@ class Tally:
     @property
     def attempts(self) -> int:
         return len(self.usage) + len(self.under_way)
+
+    def models(self) -> list[str]:
+        return list(dict.fromkeys([*(used.model for used in self.usage.values()), *self.under_way.values()]))
 
     def tokens(self) -> str:
         counted = [used.usage for used in self.usage.values() if used.usage]

@@ -14,6 +14,7 @@ from annalis.kernel.ids import Stream
 from annalis.kernel.messages import ChatMessage
 from annalis.kernel.requests import RecordedRequest
 from annalis.observability import printable
+from annalis.services.cli.checking import check_session
 from annalis.services.cli.output import Exit, Json, complain, one_line, print_json, report, say, strict_json
 from annalis.services.cli.target import DEFAULT, Target
 from annalis.services.report import text
@@ -23,7 +24,7 @@ from annalis.services.report.page import page
 from annalis.services.report.story import Story
 from annalis.services.transcript import Line
 
-_CLASHES = (("request", "at"), ("request", "html"))
+_CLASHES = (("request", "at"), ("request", "html"), ("check", "at"), ("check", "request"), ("check", "html"))
 
 
 async def replay(
@@ -33,6 +34,8 @@ async def replay(
     at: int | None = None,
     request: int | None = None,
     html: Path | None = None,
+    check: str | None = None,
+    agent: str | None = None,
     json: Json = False,
     target: Target = DEFAULT,
 ) -> Exit:
@@ -46,11 +49,19 @@ async def replay(
         Show exactly what the model was given in the latest request up to this seq.
     html
         Write a self-contained report to this file.
+    check
+        Run this APP against the recorded replies and results, and name the first difference.
+    agent
+        The agent of the APP that --check runs.
     """
-    given = {"at": at, "request": request, "html": html}
+    given = {"at": at, "request": request, "html": html, "check": check}
     for one, other in _CLASHES:
         if given[one] is not None and given[other] is not None:
             raise InvalidInput(f"--{one} and --{other} cannot be combined.")
+    if check is not None:
+        return await check_session(check, session, agent, json, target)
+    if agent is not None:
+        raise InvalidInput("--agent needs --check APP.")
     for name, seq in (("--at", at), ("--request", request)):
         if seq is not None:
             counted(name, seq, 1)

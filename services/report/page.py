@@ -8,6 +8,7 @@ from html import escape
 from importlib.resources import files
 
 from annalis.bus.snapshot import SessionSnapshot
+from annalis.kernel.events import ToolStarted
 from annalis.kernel.messages import ChatMessage, MediaBlock
 from annalis.observability import printable
 from annalis.services.report import text
@@ -81,7 +82,7 @@ def _summary(audit: Audit) -> Iterator[str]:
         yield f"<div><dt>{name}</dt><dd><b>{_safe(figure)}</b>{_safe(note)}</dd></div>"
     facts = {
         "Agents": ", ".join(dict.fromkeys(run.agent for run in runs)),
-        "Models": ", ".join(dict.fromkeys(used.model for used in teller.tally.usage.values())),
+        "Models": ", ".join(teller.tally.models()),
         "User": teller.user_id,
         "Tenant": story.stream.tenant,
         "From": _moment(first.time),
@@ -145,7 +146,8 @@ def _entry(line: Line, anchor: bool, requests: dict[int, RequestNews]) -> str:
     if line.kind == "subtotal":  # The heading of its run says it.
         return ""
     flags = {"failed": line.failed, "erased": line.erased, "inherited": line.inherited}
-    classes = " ".join([_STYLES.get(line.kind, "minor"), *(name for name, is_set in flags.items() if is_set)])
+    style = "data" if line.kind == "tool" and line.type != ToolStarted.type else _STYLES.get(line.kind, "minor")
+    classes = " ".join([style, *(name for name, is_set in flags.items() if is_set)])
     if line.kind == "request" and line.seq in requests:
         body = _request(line, requests[line.seq])
     else:

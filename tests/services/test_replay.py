@@ -29,7 +29,7 @@ from annalis.services.report.audit import audit
 from annalis.services.report.page import page
 from annalis.services.report.story import Story
 from annalis.services.transcript import Teller, span
-from tests.services.shell import ANNALIS, Shell
+from tests.services.shell import ANNALIS, SUPPORT, Shell
 from tests.stage import Model, call, crashing, events, recording, sql
 
 PRICED = CostOptions(catalog=PricingCatalog([PriceRule(per_million={"input": "1000", "output": "2000"})], version="1"))
@@ -302,6 +302,31 @@ async def test_a_report_of_a_damaged_session_says_so(annalis: Shell, local, dama
     assert "The record does not verify" in html and "chain verifies" not in html and "Pay it." in html
 
 
+async def test_a_forks_report_vouches_for_what_it_inherited(annalis: Shell, local):
+    await paid(local)
+    await local.sessions.fork("s", new_id="f")
+    await local.sessions.fork("f", new_id="g")
+    assert not (await audited(local, "g")).problems
+    sql(
+        annalis.store, "update stored_events set state = cast(replace(cast(state as text), 'Pay it', 'Pay me') as blob)"
+    )
+    assert "Event 1 of session 's'" in (await audited(local, "g")).problems[0]
+
+
+async def test_it_reads_postgresql(annalis: Shell, postgres_url):
+    async with Runtime(postgres_url) as runtime:
+        await paid(runtime)
+    annalis("replay", "s", "--html", "r.html", "--store", postgres_url)
+    assert "pay approved by ann" in (annalis.folder / "r.html").read_text()
+
+
+async def test_check_compares_an_app_with_the_session(annalis: Shell, local):
+    await Agent(name="support", system_prompt="Be brief.", model=Model(), runtime=local).run("x", session_id="s")
+    annalis("run", SUPPORT, "Hello", "--session", "own")
+    annalis("replay", "own", "--check", SUPPORT)
+    assert "Be brief." in annalis("replay", "s", "--check", SUPPORT, "--agent", "support", status=1).out
+
+
 async def test_it_reads_an_encrypted_store_with_its_key(annalis: Shell):
     async with Runtime(annalis.store, encryption_key="ab" * 32) as runtime:
         await paid(runtime, "CANARY")
@@ -315,6 +340,8 @@ async def test_it_reads_an_encrypted_store_with_its_key(annalis: Shell):
     ("options", "cause"),
     [
         ("--at 1 --request 2", "cannot be combined"),
+        ("--check app:agent --html r.html", "cannot be combined"),
+        ("--agent a", "needs --check"),
         ("--at 0", "at least 1"),
         ("--html missing/r.html", "no folder"),
     ],
