@@ -38,6 +38,6 @@ async def audit(story: Story, snapshot: SessionSnapshot | None = None) -> Audit:
             raise
         problems.append(f"Not every request can be shown. {error.message}")
     verified = await runtime.verify(stream.id, tenant_id=stream.tenant)  # Last, so that it covers all that is told.
-    if not verified and not (story.at and verified.broken and verified.broken.seq > story.at):
+    if not verified:
         problems.insert(0, str(verified))
     return Audit(story, lines, requests, problems, snapshot)
