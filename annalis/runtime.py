@@ -61,7 +61,9 @@ class Runtime:
         """With its path made absolute, and without any password."""
         self.bus = bus
         """Its NATS servers, stream and subject prefix, if it has any."""
-        own = checked_projections(projections, ["ledger_totals", *(each.name for each in PROJECTIONS)])
+        own = checked_projections(
+            projections, ["ledger_totals", "snapshots_cores", *(each.name for each in PROJECTIONS)]
+        )
         keys = host_keys(os.getenv("ANNALIS_ENCRYPTION_KEY") or None if encryption_key is None else encryption_key)
         self._parts = Wiring(Settings(address, read_only, bus, lease_seconds, own, keys), redactors_of(redact))
         self.sessions = Sessions(self._parts)

@@ -1,10 +1,13 @@
 """Incremental snapshots of sessions.
 
 A segment is cut after every 64th event. It holds the messages that those events added, and its watermark,
-`next_seq`, is the first event that it does not cover. The newest segment also holds the rest of the state, which
-grows with the open run, so the segments of a long run grow in step with it and the work stays linear.
+`next_seq`, is the first event that it does not cover. Beside the newest segment lies its core, the rest of the state,
+which grows with the open run, so the segments of a long run grow in step with it and the work stays linear.
 Loading is reading the segments and folding the tail. Segments that fail any check are ignored, so a missing,
 stale or damaged snapshot costs time and nothing else.
+
+Rows are only appended, or emptied whole. Any other change makes SQLite move rows between pages, which can leave old
+copies of them where no erasure reaches.
 """
 
 import asyncio
@@ -12,6 +15,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import ClassVar
 
 from pydantic import TypeAdapter
 
@@ -32,10 +36,16 @@ from annalis.projections.projection import Change, Projection
 SEGMENT_EVENTS = 64
 
 _SEGMENTS_PER_BATCH = 100
-_INSERT = "INSERT INTO {table} VALUES (?,?,?,?,?,?,?) ON CONFLICT DO NOTHING"
-_FORGET = "DELETE FROM {table} WHERE stream=?"
+_ADD_SEGMENT = "INSERT INTO {table} VALUES (?,?,?,?) ON CONFLICT DO NOTHING"
+_ADD_CORE = "INSERT INTO {table}_cores VALUES (?,?,?,?,?) ON CONFLICT DO NOTHING"
+_RETIRE = "UPDATE {table}_cores SET core=NULL, core_check=NULL WHERE stream=? AND next_seq=?"
+_FORGET = (
+    "UPDATE {table} SET stream=NULL, messages=NULL WHERE stream=?",
+    "UPDATE {table}_cores SET stream=NULL, core=NULL WHERE stream=?",
+)
+_ORDER = (*_FORGET, _RETIRE, _ADD_SEGMENT, _ADD_CORE)
+_NEWEST = "SELECT next_seq, core, core_check, due FROM {table}_cores WHERE stream=? ORDER BY next_seq DESC LIMIT 1"
 _ITS_OWN = (ErrorCode.STORE_CORRUPT, ErrorCode.ENCRYPTION_KEY)
-_RETIRE = "UPDATE {table} SET core=NULL, core_check=NULL WHERE stream=? AND next_seq=?"
 
 
 @dataclass
@@ -51,11 +61,11 @@ _CORE = TypeAdapter(_Core)
 
 class Snapshots(Projection):
     name = "snapshots"
-    columns = (
-        "stream TEXT NOT NULL, next_seq BIGINT NOT NULL, messages BLOB NOT NULL, messages_check BIGINT NOT NULL,"
-        " core BLOB, core_check BIGINT, due BIGINT NOT NULL, PRIMARY KEY (stream, next_seq)"
-    )
-
+    version = 2
+    columns = "stream TEXT, next_seq BIGINT, messages BLOB, messages_check BIGINT, UNIQUE (stream, next_seq)"
+    further_tables: ClassVar = {
+        "_cores": "stream TEXT, next_seq BIGINT, core BLOB, core_check BIGINT, due BIGINT, UNIQUE (stream, next_seq)"
+    }
     content = erases = True
 
     async def read(self, store: Store, after: int, until: int) -> list[Row]:
@@ -64,7 +74,7 @@ class Snapshots(Projection):
     async def changes(self, store: Store, table: str, rows: Sequence[Row]) -> Iterable[Change]:
         due = {row.stream: row.seq for row in rows}
         erased = {row.stream for row in rows if row.type == ERASED}
-        changes: list[Change] = [(_FORGET, (stream,)) for stream in erased]
+        changes: list[Change] = [(sql, (stream,)) for sql in _FORGET for stream in erased]
         for stream, seq in due.items():
             try:
                 if parse_stream(stream).kind == "session":
@@ -72,39 +82,35 @@ class Snapshots(Projection):
             except AgentError as error:
                 if error.code not in _ITS_OWN:  # Whoever opens that session is told. Others go on.
                     raise
-        return changes
+        return sorted(changes, key=lambda change: _ORDER.index(change[0]))
 
 
 async def load_snapshot(store: Store, stream: str) -> Folded | None:
     with suppress(MissingTable, ValueError, TypeError):
-        segments = await store.query(
-            "SELECT next_seq, messages, messages_check, core, core_check FROM projection_snapshots"
-            " WHERE stream=? ORDER BY next_seq",
-            (stream,),
-        )
-        if not segments:
-            return None
-        state, head, _ = await _read_core(store, stream, segments[-1][0], *segments[-1][3:])
-        messages, size = list[ChatMessage](), 0
-        for next_seq, text, check, _, _ in segments:
-            messages += _MESSAGES.validator.validate_json(text := await _opened(store, stream, next_seq, text, check))
-            size += len(text)
-        return Folded(State.of(state.session(), messages), head, size) if len(messages) == state.said else None
+        for next_seq, text, check, _ in await store.query(_NEWEST.format(table="projection_snapshots"), (stream,)):
+            state, head, _ = await _read_core(store, stream, next_seq, text, check)
+            messages, size = list[ChatMessage](), 0
+            select = (
+                "SELECT next_seq, messages, messages_check FROM projection_snapshots WHERE stream=? AND next_seq<=?"
+            )
+            for segment in await store.query(f"{select} ORDER BY next_seq", (stream, next_seq)):
+                messages += _MESSAGES.validator.validate_json(text := await _opened(store, stream, *segment))
+                size += len(text)
+            return Folded(State.of(state.session(), messages), head, size) if len(messages) == state.said else None
     return None
 
 
 async def _cut_segments(store: Store, table: str, stream: str, last_seq: int, afresh: bool) -> list[Change]:
     """Continue from the newest segment. The earlier messages are not needed, and are never read."""
     folded, changes = Folded.empty(stream), list[Change]()
-    newest = f"SELECT next_seq, core, core_check, due FROM {table} WHERE stream=? ORDER BY next_seq DESC LIMIT 1"
-    for next_seq, text, check, due in () if afresh else await store.query(newest, (stream,)):
+    for next_seq, text, check, due in () if afresh else await store.query(_NEWEST.format(table=table), (stream,)):
         try:
             if due > last_seq:
                 return []
             folded = await _read_core(store, stream, next_seq, text, check)
             changes.append((_RETIRE, (stream, next_seq)))
         except (ValueError, TypeError):
-            changes.append((_FORGET, (stream,)))
+            changes += [(sql, (stream,)) for sql in _FORGET]
     # No segment is cut from before an erasure.
     floor = 0 if folded.head.seq else max((each.row.seq + 1 for each in await erasures_of(store, stream)), default=0)
     key = None
@@ -121,7 +127,10 @@ async def _cut_segments(store: Store, table: str, stream: str, last_seq: int, af
         core: tuple[bytes | None, int | None] = (None, None)
         if _due(folded) > last_seq:
             core = await _sealed(store, stream, head, _core_json(folded), key)
-        changes.append((_INSERT, (stream, head.seq + 1, *messages, *core, _due(folded))))
+        changes += [
+            (_ADD_SEGMENT, (stream, head.seq + 1, *messages)),
+            (_ADD_CORE, (stream, head.seq + 1, *core, _due(folded))),
+        ]
     return changes
 
 

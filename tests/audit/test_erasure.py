@@ -1,5 +1,6 @@
 import asyncio
 import random
+import re
 import sqlite3
 import threading
 from contextlib import closing, suppress
@@ -299,3 +300,22 @@ async def test_no_page_of_a_busy_file_keeps_a_scrap(runtime, store_path, store_u
             await converse(session)
             await runtime.sessions.erase(session[1:-1])
             assert session.encode() not in held(store_url)
+
+
+async def test_rows_that_hold_content_never_change_pages(runtime, store_path, store_url):
+    """Only that rules out a scrap: in a file of thousands of sessions, about one move in a thousand leaves one."""
+
+    def places():
+        raw = held(store_url)[: store_path.stat().st_size]
+        return {(found[0], found.start() // 4096) for found in re.finditer(rb"<kept \d+>", raw)}
+
+    parts = await runtime._parts()
+    for turn in range(12):
+        for session in ("kept", "a", "b"):
+            await talk(runtime, session, f"<{session} {turn}>" * 9 * (turn % 4) ** 2 or "x", turns=2)
+        await parts.projector.catch_up()
+    await parts.store.settle()
+    before = places()
+    for session in "ab":
+        await runtime.sessions.erase(session)
+    assert places() == before and len(before) > 50

@@ -165,13 +165,13 @@ async def test_a_snapshot_may_be_cut_anywhere(store_url, padding):
     [
         "DROP TABLE projection_snapshots",
         "DELETE FROM projection_snapshots WHERE next_seq=65",
-        "DELETE FROM projection_snapshots WHERE core IS NOT NULL",
+        "DELETE FROM projection_snapshots_cores WHERE core IS NOT NULL",
         "UPDATE projection_snapshots SET messages=CAST(replace(messages, 'noted', 'voted') AS BLOB)",
         "UPDATE projection_snapshots SET messages=substr(messages, 1, 50) WHERE next_seq=129",
         "UPDATE projection_snapshots SET messages='text', messages_check='text'",
-        "UPDATE projection_snapshots SET core=CAST(replace(core, 'ann', 'bob') AS BLOB)",
-        "UPDATE projection_snapshots SET next_seq=next_seq+64 WHERE core IS NOT NULL",
-        "UPDATE projection_snapshots SET next_seq='x' WHERE core IS NOT NULL",
+        "UPDATE projection_snapshots_cores SET core=CAST(replace(core, 'ann', 'bob') AS BLOB)",
+        "UPDATE projection_snapshots_cores SET next_seq=next_seq+64 WHERE core IS NOT NULL",
+        "UPDATE projection_snapshots_cores SET next_seq='x' WHERE core IS NOT NULL",
         "DELETE FROM stored_events WHERE originator_version>100",
     ],
 )
