@@ -49,8 +49,10 @@ async def import_file(
         if not header_line:
             from annalis.chats import MAX_BYTES, import_chats
 
+            if not (is_path := isinstance(file, str | os.PathLike)) and session_id is None:
+                raise InvalidInput("This is no export. A transcript that comes without a file name needs a session id.")
             name, tenant = (
-                Path(str(getattr(opened, "name", "chat"))).name,
+                Path(str(file)).name if is_path else "The input",
                 DEFAULT_TENANT if tenant_id is ALL_TENANTS else tenant_id,
             )
             data = start + opened.read(MAX_BYTES + 1)

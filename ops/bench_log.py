@@ -1,4 +1,4 @@
-"""Times reading, verifying and rebuilding a log, beside a bare loop that reads, hashes and parses each row.
+"""Times reading, verifying, exporting and rebuilding a log, beside a bare loop that reads, hashes and parses each row.
 
 Usage: python ops/bench_log.py [EVENTS] [STORE_FILE]. A store file that exists is used as it is.
 """
@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from pathlib import Path
 
-from annalis import Agent, CompleteOptions, ModelCompletion, Runtime, TokenUsage, ToolCallRequest, tool
+from annalis import Agent, CompleteOptions, ModelCompletion, Runtime, TokenUsage, ToolCallRequest, tool, verify_export
 
 EVENTS_PER_TURN, TURNS_PER_SESSION = 15, 10
 dice = random.Random(1)
@@ -65,12 +65,32 @@ async def read_all(runtime: Runtime) -> None:
         pass
 
 
-async def measure(path: Path) -> None:
+async def export(runtime: Runtime, path: Path) -> None:
+    with path.open("wb") as file:
+        await runtime.export(file)
+
+
+async def import_and_prune(file: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        async with Runtime(f"sqlite:///{folder}/events.db") as runtime:
+            start = time.perf_counter()
+            events = (await runtime.import_file(file)).events
+            print(f"import     {events / (time.perf_counter() - start):9,.0f} events/s")
+            start = time.perf_counter()
+            done = await runtime.sessions.prune(1e-6)
+            print(
+                f"prune      {events / (time.perf_counter() - start):9,.0f} events/s, {len(done.sessions):,} sessions"
+            )
+
+
+async def measure(path: Path, file: Path) -> None:
     async with Runtime(f"sqlite:///{path}") as runtime:
         events = (await runtime.verify()).events
         jobs: dict[str, Callable[[], Awaitable[object]]] = {
             "bare loop": lambda: bare_loop(path),
             "verify": runtime.verify,
+            "export": lambda: export(runtime, file),
+            "offline": lambda: verify_export(file),
             "events": lambda: read_all(runtime),
             "rebuild": runtime.rebuild,
         }
@@ -89,7 +109,8 @@ def main(events: str = "200000", file: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if not (path := Path(file or f"{folder}/events.db")).exists():
             asyncio.run(fill(f"sqlite:///{path}", int(events)))
-        asyncio.run(measure(path))
+        asyncio.run(measure(path, exported := Path(folder, "log.jsonl")))
+        asyncio.run(import_and_prune(exported))
 
 
 if __name__ == "__main__":

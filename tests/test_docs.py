@@ -96,3 +96,11 @@ async def test_the_examples_of_workers_and_projections(runtime, store_url, monke
     assert (await run_examples("docs/fleet.md", None, monkeypatch, runtime=runtime, agent=agent))["result"].text == "ok"
     monkeypatch.setenv("ANNALIS_STORE", store_url)
     assert (await run_examples("docs/projections.md", None, monkeypatch))["rows"] == [("look", 1)]
+
+
+async def test_the_examples_of_forks_verification_and_erasure(runtime, monkeypatch):
+    agent = annalis.Agent(model=Model(), runtime=runtime)
+    await agent.run("x", session_id="s1")
+    for page in ("forks", "verification", "privacy"):
+        names = await run_examples(f"docs/{page}.md", None, monkeypatch, runtime=runtime, agent=agent)
+    assert len(await names["runtime"].sessions.list()) == 5 and await runtime.sessions.messages("s1") == []

@@ -3,6 +3,9 @@
 import subprocess
 from pathlib import Path
 
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
 from annalis import Agent, CostOptions, PriceRule, PricingCatalog, ToolContext, tool
 from tests.stage import Model, call, sql
 
@@ -50,3 +53,11 @@ def position_column(store_url):
 def rows(store_url):
     columns = f"{position_column(store_url)}, originator_id, originator_version, topic, state"
     return sql(store_url, f"SELECT {columns} FROM stored_events ORDER BY 1")
+
+
+def key_files(folder, name):
+    key, pem = Ed25519PrivateKey.generate(), serialization.Encoding.PEM
+    private, public = folder / f"{name}.pem", folder / f"{name}.pub"
+    private.write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+    public.write_bytes(key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo))
+    return private, public

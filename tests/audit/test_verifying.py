@@ -4,8 +4,6 @@ import sys
 from functools import partial
 
 import pytest
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -13,18 +11,10 @@ from annalis import ALL_TENANTS, InvalidInput, Runtime, verify_export
 from annalis.kernel.log.record import Record, link
 from annalis.kernel.stores.port import Statement
 from annalis.projections.snapshots import _checksum
-from tests.audit.logs import KEY, position_column, rows, talk
+from tests.audit.logs import KEY, key_files, position_column, rows, talk
 from tests.stage import fails, sql
 
 SET_STATE = "UPDATE stored_events SET state=? WHERE originator_id=? AND originator_version=?"
-
-
-def key_files(folder, name):
-    key, pem = Ed25519PrivateKey.generate(), serialization.Encoding.PEM
-    private, public = folder / f"{name}.pem", folder / f"{name}.pub"
-    private.write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
-    public.write_bytes(key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo))
-    return private, public
 
 
 def rechain(store_url, stream, change):

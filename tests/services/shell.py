@@ -63,7 +63,7 @@ class Shell:
         self, *arguments: str, program: tuple[str, ...] = ANNALIS, stderr: int = subprocess.PIPE
     ) -> Iterator[subprocess.Popen[str]]:
         env = {name: value for name, value in os.environ.items() if not name.startswith(("ANNALIS_", "PYTHON"))}
-        env |= {"TERM": "xterm", "PYTHONPYCACHEPREFIX": str(self.bytecode)}
+        env |= {"TERM": "xterm", "PYTHONPATH": str(EXAMPLES.parent), "PYTHONPYCACHEPREFIX": str(self.bytecode)}
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
         with subprocess.Popen([*program, *arguments], cwd=self.folder, env=env, text=True, **pipes) as process:
             try:
