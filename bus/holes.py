@@ -151,6 +151,8 @@ class Holes:
         return await self._write(str(number), body)
 
     async def _write(self, name: str, body: bytes) -> bool:
+        if (await self._survey.extent()).created != self.note.created:  # What a rival notes of the new one must stay.
+            raise Declined("a note of erased messages", {"err_code": NO_STREAM, "description": "the stream is new"})
         if not (kept := self._kept.get(name)):
             await self._shelf.read(self._subject(name))  # It creates the shelf.
         written = await self._shelf.replace(self._subject(name), body, kept.sequence if kept else 0) is not None

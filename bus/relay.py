@@ -12,6 +12,7 @@ from annalis.bus.line import Declined, Line, Unanswered
 from annalis.bus.mirror import Mirror
 from annalis.bus.responder import Responder
 from annalis.bus.shredder import Shredder
+from annalis.bus.survey import NO_STREAM
 from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.journal import SnapshotLoader
 from annalis.kernel.signals import Signal, settle
@@ -78,8 +79,9 @@ class Relay:
 
     async def _keep_shredding(self) -> None:
         """Beside publishing, which neither a backlog of deletions nor their refusal may hold up."""
-        warned = False
-        while True:
+        task, warned = asyncio.current_task(), False
+        assert task
+        while not task.cancelling():
             await self._shred_now.wait()
             waiters, self._shredding = self._shredding, []
             failure = await self._try_shredding()
@@ -98,8 +100,10 @@ class Relay:
         try:
             try:
                 await shredder.run()
-            except Declined:  # The stream may have been deleted under it.
-                await _next_turn(self._draining, self._wake)
+            except Declined as error:
+                if error.number != NO_STREAM:
+                    raise
+                await _next_turn(self._draining, self._wake)  # The stream was deleted under it, and is refilled.
                 await shredder.run()
         except Exception as error:
             cause = explained(error, self._address, "reach").message

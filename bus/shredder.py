@@ -13,7 +13,7 @@ from annalis.bus.address import stream_tokens
 from annalis.bus.cloudevent import Received, receive
 from annalis.bus.cursor import Cursor, current_identity
 from annalis.bus.holes import Holes
-from annalis.bus.line import Forbidden, Line
+from annalis.bus.line import Declined, Forbidden, Line
 from annalis.bus.shelf import Shelf
 from annalis.bus.survey import Extent, Stored, Survey
 from annalis.kernel.log.erasure import ERASED, Erasure, erasures_of
@@ -57,7 +57,7 @@ class Shredder:
         if holes.is_noted:
             await self._check_new_letters()
         if extent.last - holes.note.done >= _STRIDE and (last := await self._survey.get(seq=extent.last)):
-            with suppress(Forbidden):
+            with suppress(Declined, Forbidden):  # It only saves searching.
                 await self._note_done(last)
 
     async def _was_rewound(self, extent: Extent) -> bool:

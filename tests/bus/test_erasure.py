@@ -259,6 +259,23 @@ async def test_a_server_restarts_perhaps_with_an_older_stream(store_url, nats_se
         assert positions(await first(len(left), bus.events())) == left
 
 
+async def test_the_stream_is_deleted_in_the_middle_of_an_erasure(runtime, outsider, bus, monkeypatch):
+    async def then_delete(self, sequence):
+        monkeypatch.setattr(Survey, "shred", shred)
+        await shred(self, sequence)
+        await self._line.api(f"STREAM.DELETE.{outsider.stream}")
+
+    shred = Survey.shred
+    await mixed(runtime, 1)
+    await runtime.drain()
+    monkeypatch.setattr(Survey, "shred", then_delete)
+    await runtime.sessions.erase("gone")
+    await runtime.drain()
+    await runtime.close()
+    assert not any(CANARY.encode() in message.data for message in await outsider.messages())
+    assert positions(await first(1, bus.events(types="session.erased"))) == [3]
+
+
 async def test_events_that_a_restore_has_lost_are_erased_too(store_url, outsider):
     async with Runtime(store_url, outsider.url) as runtime:
         await add(runtime, 4, "gone")
