@@ -26,6 +26,7 @@ _OPENS_A_STEP = (ev.ModelRequested, ev.SessionCompacted, ev.CompactionFailed, ev
 _ENDS_A_STEP = (ev.ModelCompleted, ev.RunFailed, ev.RunCancelled, ev.RunPaused, ev.RunClaimed)
 _AHEAD_OF_AN_OUTCOME = (ev.StateChanged, ev.GuardrailChecked, ev.MessageStarted, ev.MessageCompleted)
 _SIDE_REQUESTS = (ev.ModelRequested, ev.ModelConsulted, ev.ModelFailed)
+_RESHAPING = ("wrap_model", "after_model", "around_tool", "after_tool", "redact_output", "redact_result")
 _ABOUT_A_CALL = (ev.ToolStarted, ev.ToolFailed, ev.ApprovalRequested, ev.QuestionAsked, ev.AnswerAccepted)
 
 
@@ -144,8 +145,10 @@ class Comparison:
         limited = any(isinstance(event, ev.BudgetChecked) and event.decision != "warn" for event in events)
         if not (isinstance(end := events[-1], ev.RunFailed) and (limited or self._is_from_outside(end))):
             recorded = asking.step_lines(events)
-        tape = await self._expect("the step ends differently", recorded, asking.step, step)
+        self._check_agent(step, await self._expect("the step ends differently", recorded, asking.step, step))
 
+    def _check_agent(self, step: Sequence[Moment], tape: Tape) -> None:
+        """What the definitions tell, where the log lacks what it would take to ask."""
         old, new = self._recorded_agent, self._player.agent.plan.definition
         for seq, _, event, _ in step:
             if isinstance(event, ev.ModelRequested) and not (event.purpose or tape.reached_model):
@@ -156,6 +159,9 @@ class Comparison:
         if not self._unproven and {*(old.middleware or ())} - {*(new.middleware or ())}:
             what = "middleware is gone, and the log holds replies and results only as that left them"
             self._unproven = divergence_of(step[0].seq, what, old.middleware or [], new.middleware or [])
+        for name, one in zip(self._player.agent.chain.names, self._player.middleware, strict=True):
+            if name in (old.middleware or ()) and any(getattr(one, member, None) for member in _RESHAPING):
+                self._note(f"Not compared: what the middleware {name!r} makes of replies and results")
         for name, value in new:
             if (getattr(old, name) or None) != (value or None):
                 self._note(f"The agent differs in its {name}")

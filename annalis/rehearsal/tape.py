@@ -130,8 +130,8 @@ class Tape:
             return take.reply
         if take.failure is None:
             self._cut("a reply that was refused or replaced" if self._whole else None)
-        if self._in_order and not self.takes:  # How a step ends after its last failure is in the log.
-            self._cut()
+        if self._in_order and all(later.request.purpose and not take.request.purpose for later in self.takes):
+            self._cut()  # What follows the last failure hinges on its class, which the log does not have.
         self.played_a_failure = True
         raise ModelError(take.failure)
 

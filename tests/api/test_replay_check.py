@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
@@ -35,6 +35,8 @@ from annalis import (
 )
 from annalis import middleware as mw
 from annalis.testing import assert_replays, check_replay
+from tests.providers.openai import chat
+from tests.providers.server import serving
 from tests.stage import Gate, Model, call, crashing, events, fails, recording
 
 RAN = []
@@ -293,6 +295,29 @@ async def test_a_change_that_makes_no_difference_is_only_noted(memory):
     assert (report.requests, len(report.notes)) == (4, 2) and "differs in its limits" in str(report)
 
 
+async def test_what_the_log_cannot_show_is_noted(memory):
+    await converse(agent := agent_on(memory, **AGENTS["selector"](), **AGENTS["guardrails"]()))
+    assert "Not compared: a request beside the conversation" in str(await replays(agent))
+    assert "+[system] Other." in str(await check_replay(Agent(agent.options, system_prompt="Other."), "s"))
+    await (agent := agent_on(memory, middleware=[EXCLAIM])).run("hi", session_id="t")
+    assert "Not compared: what the middleware 'exclaim' makes" in str(await replays(agent, "t"))
+
+
+async def test_a_provider_that_a_hook_calls_directly_is_not_reached(memory):
+    async def ask(request, ctx):
+        await provider.complete(annalis.CompleteOptions(request.messages[-1:]))
+
+    async with serving(chat.answer("ok")) as server:
+        provider = annalis.openai("m", base_url=server.url, api_key="k")
+        await agent_on(memory, model=Model()).run("hi", session_id="plain")
+        await (agent := agent_on(memory, model=Model(), middleware=[Middleware("ask", before_model=ask)])).run(
+            "hi", session_id="s"
+        )
+        assert "without ctx.ask_model" in str(await replays(agent))
+        assert "+a request to" in str(await check_replay(agent, "plain"))
+        assert len(server.requests) == 1
+
+
 async def test_hooks_get_deps_and_no_callback_is_called(memory):
     heard, made = [], []
     agent = agent_on(
@@ -400,6 +425,7 @@ lives = st.lists(st.tuples(st.none() | st.integers(1, 7), st.sampled_from([True,
 
 
 @settings(max_examples=60)
+@example(["reflection", "retry middleware"], [])
 @given(st.lists(st.sampled_from(sorted(AGENTS)), min_size=1, max_size=3), lives)
 async def test_any_mix_of_features_and_crashes_replays(kinds, lives):
     options = {}
