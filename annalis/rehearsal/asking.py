@@ -23,6 +23,7 @@ from annalis.kernel.tools import ToolResult
 from annalis.kernel.values import as_text, copied
 from annalis.rehearsal.report import event_lines, message_lines
 from annalis.rehearsal.tape import reply_of
+from annalis.rehearsal.understudy import altered
 
 Question = Callable[[Scope], Awaitable[list[str]]]
 """Its answer is in the lines that a diff shows."""
@@ -78,7 +79,7 @@ async def result(call: Call, done: ev.ToolCompleted, scope: Scope) -> list[str]:
 
     plan = scope.agent.plan
     tool = plan.tools[call.name]
-    tool = replace(tool, execute=body, timeout=None, to_result=None if done.output is None else tool.to_result)
+    tool = altered(tool, execute=body, timeout=None, to_result=None if done.output is None else tool.to_result)
     scope = scope._replace(agent=replace(scope.agent, plan=replace(plan, tools={tool.name: tool})))
     started = ev.ToolStarted(call_id=call.id, tool=tool.name, repeatable=call.repeatable)
     outcome = await ToolCall(scope, CallTool(call, tool.parse(call.args), started, False)).perform()

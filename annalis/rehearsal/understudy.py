@@ -1,6 +1,7 @@
 """Today's agent, with a tape in the place of every model. The agent itself is left as it is."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import wraps
 from typing import Any
@@ -15,6 +16,7 @@ from annalis.kernel.hooks import HookContext, ModelRequest
 from annalis.kernel.messages import ChatMessage
 from annalis.kernel.middleware import AgentMiddleware, Chain, Middleware
 from annalis.kernel.models import ModelCompletion, ModelProvider
+from annalis.kernel.tools import Tool
 from annalis.rehearsal.tape import Tape, in_hook
 
 Send = Callable[[ModelRequest], Awaitable[ModelCompletion]]
@@ -49,7 +51,7 @@ def understudy(
         layers.append(Middleware(name, **members))
     managers = [_manager(each, tape) for each in agent.plan.managers]
     tools = {
-        name: replace(tool, requires_approval=hook(tool.requires_approval))
+        name: altered(tool, requires_approval=hook(tool.requires_approval))
         for name, tool in agent.plan.tools.items()
         if callable(tool.requires_approval)
     }
@@ -63,6 +65,12 @@ def understudy(
         guardrails=Guardrails(guarded(agent.guardrails.input), guarded(agent.guardrails.output)),
         accounting=Accounting(priced=False),
     )
+
+
+def altered(tool: Tool, **members: object) -> Tool:
+    """`replace` would generate its schema again, which takes longer than a step's whole check."""
+    vars(twin := copy(tool)).update(members)
+    return twin
 
 
 def _on_tape(function: Callable[..., Any], tape: Tape) -> Callable[..., Any]:

@@ -307,12 +307,12 @@ async def test_a_provider_that_a_hook_calls_directly_is_not_reached(memory):
     async def ask(request, ctx):
         await provider.complete(annalis.CompleteOptions(request.messages[-1:]))
 
-    async with serving(chat.answer("ok")) as server:
+    with serving(chat.check_request) as server:
+        server.will(chat.answer(content="ok"))
         provider = annalis.openai("m", base_url=server.url, api_key="k")
         await agent_on(memory, model=Model()).run("hi", session_id="plain")
-        await (agent := agent_on(memory, model=Model(), middleware=[Middleware("ask", before_model=ask)])).run(
-            "hi", session_id="s"
-        )
+        agent = agent_on(memory, model=Model(), middleware=[Middleware("ask", before_model=ask)])
+        await agent.run("hi", session_id="s")
         assert "without ctx.ask_model" in str(await replays(agent))
         assert "+a request to" in str(await check_replay(agent, "plain"))
         assert len(server.requests) == 1
@@ -378,16 +378,16 @@ async def test_each_run_is_checked_against_the_agent_of_its_name(memory):
             await check_replay(agents, "s")
 
 
-async def test_forks_and_erasures(memory):
-    await converse(agent := agent_on(memory, tools=[look, gated]))
-    cut = (await events(memory, "s", types="tool.started"))[0].seq
-    fork = await memory.sessions.fork("s", at=cut)
+async def test_forks_and_erasures(runtime):
+    await converse(agent := agent_on(runtime, tools=[look, gated]))
+    cut = (await events(runtime, "s", types="tool.started"))[0].seq
+    fork = await runtime.sessions.fork("s", at=cut)
     with fails("NOT_FOUND", "no request or decision"):
         await check_replay(agent, fork)
     with pytest.raises(RunSuspended):
         await agent.run("on", session_id=fork)
     assert (await replays(agent, fork)).requests == 1
-    await memory.sessions.erase("s")
+    await runtime.sessions.erase("s")
     for session in ("s", fork):
         with fails("SESSION_ERASED"):
             await check_replay(agent, session)
