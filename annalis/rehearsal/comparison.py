@@ -151,7 +151,7 @@ class Comparison:
         """What the definitions tell, where the log lacks what it would take to ask."""
         old, new = self._recorded_agent, self._player.agent.plan.definition
         for seq, _, event, _ in step:
-            if isinstance(event, ev.ModelRequested) and not (event.purpose or tape.reached_model):
+            if isinstance(event, ev.ModelRequested) and not tape.reached_model:
                 _require_same(seq, "the model request differs", _request_frame(old), _request_frame(new))
             if isinstance(event, ev.GuardrailChecked) and (event.stage, event.passed) == ("output", False):
                 today = event_lines(event) if event.name in (new.output_guardrails or ()) else []
