@@ -36,7 +36,8 @@ async def serve_commands(runtime: Runtime, *, cost: CostOptions | None = None) -
     )
 
     async def serve(line: Line) -> NoReturn:
-        await runtime.drain()  # It raises if the stream is another log's, whose commands are not ours to take.
+        # It raises if the stream is another log's, whose commands are not ours to take.
+        await runtime.drain(erasing_seconds=0)
         responder = Responder(line)
         try:
             await responder.serve(operations)

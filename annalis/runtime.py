@@ -84,9 +84,12 @@ class Runtime:
         """Cancel the runs that are under way, and publish what NATS lacks. Suspended runs stay as they are."""
         await asyncio.shield(asyncio.wrap_future(self._parts.close()))
 
-    async def drain(self) -> None:
-        """Wait until NATS has every event committed so far. Raise if it cannot be reached, or refuses them."""
-        await (await self._parts()).drain()
+    async def drain(self, *, erasing_seconds: float | None = None) -> None:
+        """Wait until NATS has every event committed so far, and nothing erased. Raise if that cannot be.
+
+        Deletions that take longer than `erasing_seconds` go on in the background.
+        """
+        await (await self._parts()).drain(erasing_seconds)
 
     async def events(
         self,

@@ -91,19 +91,19 @@ class Parts:
                 await asyncio.wait_for(parts.relay.tried.wait(), _PATIENCE_SECONDS)
         return parts
 
-    async def drain(self) -> None:
+    async def drain(self, erasing_seconds: float | None = None) -> None:
         if self.relay is None:
             raise InvalidInput(
                 "This runtime does not relay: it is read-only, or has no NATS URL (nats=, ANNALIS_NATS)."
             )
-        await asyncio.wrap_future(self.background.submit(self.relay.drain()))
+        await asyncio.wrap_future(self.background.submit(self.relay.drain(erasing_seconds)))
 
     async def close(self) -> None:
         try:
             await self.engine.close()
             if self.relay:
                 with suppress(AgentError):  # The relay has said why.
-                    await self.relay.drain()
+                    await self.relay.drain(_PATIENCE_SECONDS)
             if self.projector.has_heard:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self.projector.catch_up(), _PATIENCE_SECONDS)

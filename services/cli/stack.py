@@ -84,7 +84,7 @@ async def _serve(runtime: Runtime, agents: list[Agent], server: NatsProcess | No
     on_stop(stop := worker.stop if worker else stopped.set)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stop)
     async with runtime, theirs:
-        await runtime.drain()
+        await runtime.drain(erasing_seconds=0)
         say(f"export ANNALIS_STORE={shlex.quote(runtime.store_url)}")
         say(f"export ANNALIS_NATS={shlex.quote(str(runtime.bus))}")
         working = f", and working for {', '.join(agent.name for agent in agents)}" if agents else ""

@@ -70,7 +70,7 @@ async def _watch(runtime: Runtime, stop: asyncio.Event) -> None:
     working = None
     while not stop.is_set():
         try:
-            await runtime.drain()
+            await runtime.drain(erasing_seconds=_CHECK_SECONDS)
             if not working:
                 note("The stream is up to date. Relaying.")
             working = True
