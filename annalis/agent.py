@@ -34,6 +34,7 @@ from annalis.result import AgentResult
 from annalis.runs import same_session
 from annalis.runtime import Runtime, default_runtime
 from annalis.streaming import AgentStream
+from annalis.telemetry import trace_of
 
 
 class Agent:
@@ -174,7 +175,9 @@ class Agent:
         deadline, outer = moment_of(options.get("deadline")), current_scope.get()
         redactors = self._blueprint.chain.input_redactors
         (content,), notes = await redacted(self.runtime._parts, stream, [checked_content(given)], redactors)
+        audience.trace = trace_of(self.name, stream)
         started = ev.RunStarted(
+            traceparent=audience.trace.begin() if audience.trace else None,
             agent=self.name,
             user_id=options.get("user_id"),
             mode="plan" if outer and outer.run.mode == "plan" else mode,
@@ -235,6 +238,7 @@ class Agent:
         role: Role = "run",
     ) -> AgentResult:
         engine, user_id, deps = (await self.runtime._parts()).engine, options.get("user_id"), options.get("deps")
+        audience.trace = audience.trace or trace_of(self.name, stream)
         if own := stream == self._own.stream:
             self._own.journal = engine.journals.get(stream)
         if deps is None and self.options.deps:

@@ -1,6 +1,6 @@
 """`runtime.approvals`: the calls that wait for a decision."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -30,25 +30,30 @@ class Approvals:
         tenant_id: Tenants = DEFAULT_TENANT,
     ) -> list[PendingCall]:
         """The requests that can still be decided, oldest first."""
+        return [
+            call async for _, call in self._pending(tenant_id, 0, session_id=session_id, run_id=run_id, user_id=user_id)
+        ]
+
+    async def _pending(
+        self, tenant_id: Tenants, after: int, **equal: object
+    ) -> AsyncGenerator[tuple[int, PendingCall], None]:
+        """Each with its position."""
         parts, now = await self._parts(), datetime.now(UTC)
-        clause, params = where(tenant_id, status="pending", session_id=session_id, run_id=run_id, user_id=user_id)
-        select = f"SELECT position, run_id, session_id, tenant_id FROM {{table}} {clause} ORDER BY position"
-        pending = []
-        for position, *place in await parts.projector.query(ApprovalInbox, select, params):
+        clause, params = where(tenant_id, status="pending", **equal)
+        select = (
+            f"SELECT position, run_id, session_id, tenant_id FROM {{table}} {clause} AND position>? ORDER BY position"
+        )
+        for position, run_id, session_id, tenant in await parts.projector.query(
+            ApprovalInbox, select, [*params, after]
+        ):
             for row in await parts.store.read_log(position - 1, position):
                 asked = (await decode(parts.store, row)).data
                 if isinstance(asked, ApprovalRequested) and not (asked.expires_at and now >= asked.expires_at):
-                    fields: tuple[Any, ...] = (
-                        asked.approval_id,
-                        asked.tool,
-                        asked.args,
-                        asked.call_id,
-                        *place,
-                        asked.reason,
-                        asked.expires_at,
+                    place = (asked.call_id, run_id, session_id, tenant)
+                    yield (
+                        position,
+                        PendingCall(asked.approval_id, asked.tool, asked.args, *place, asked.reason, asked.expires_at),
                     )
-                    pending.append(PendingCall(*fields))
-        return pending
 
     async def approve(
         self,
@@ -94,4 +99,8 @@ class Approvals:
         select = f"SELECT session_id, tool, status, actor, edit FROM {{table}} {clause}"
         for row in await (await self._parts()).projector.query(ApprovalInbox, select, params):
             return row
-        raise AgentError(ErrorCode.NOT_FOUND, f"There is no approval {approval_id!r} in tenant {tenant_id!r}.")
+        raise no_approval(approval_id, tenant_id)
+
+
+def no_approval(approval_id: str, tenant_id: str) -> AgentError:
+    return AgentError(ErrorCode.NOT_FOUND, f"There is no approval {approval_id!r} in tenant {tenant_id!r}.")

@@ -12,7 +12,7 @@ from annalis.kernel.arguments import chosen, refuse_unknown
 from annalis.kernel.core.admission import is_attended
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.events import NO_USAGE, CostAssessed
-from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id
+from annalis.kernel.ids import ALL_TENANTS, DEFAULT_TENANT, Stream, Tenants, checked_id
 from annalis.kernel.log.reading import decode_facts
 from annalis.kernel.log.record import Row
 from annalis.kernel.usage import TokenUsage, UsageEvidence
@@ -83,9 +83,11 @@ class Costs:
         totals = await (await self._parts()).ledger.totals(scope, _groups(group_by))
         return UsageTotal.of(totals, _grouped(totals, group_by, UsageTotal.of))
 
-    async def charges(self, session_id: str | None = None, **filters: Unpack[Filters]) -> AsyncIterator[CostAssessed]:
-        """The latest revision of each charge, oldest first, however many there are."""
-        async for row in self._assessments(await self._scope(session_id, filters)):
+    async def charges(
+        self, session_id: str | None = None, *, after: str | None = None, **filters: Unpack[Filters]
+    ) -> AsyncIterator[CostAssessed]:
+        """The latest revision of each charge, oldest first, however many there are. `after` is a `charge_id`."""
+        async for row in self._assessments(await self._scope(session_id, filters), after):
             yield cast(CostAssessed, decode_facts(row).data)
 
     async def reprice(
@@ -175,9 +177,12 @@ class Costs:
                     lost.append(Sum(None, [f"{NO_USAGE} of the crashed run {run.id}"], 0, 0, 0, 1))
         return not runs, lost
 
-    async def _assessments(self, scope: Scope) -> AsyncIterator[Row]:
+    async def _assessments(self, scope: Scope, after: str | None = None) -> AsyncIterator[Row]:
         ledger = (await self._parts()).ledger
-        async for page in ledger.pages(scope):
+        behind = [] if after is None else await ledger.charges([checked_id("after", after)])
+        if after is not None and not (behind and scope.tenant_id in (ALL_TENANTS, behind[0].tenant_id)):
+            raise InvalidInput(f"There is no charge {after!r} to go on after.")
+        async for page in ledger.pages(scope, *behind):
             rows = await ledger.events([charge.id for charge in page], "cost")
             for charge in page:
                 if charge.id in rows:

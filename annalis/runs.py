@@ -23,6 +23,7 @@ from annalis.projections.inbox import UncertainCalls
 from annalis.projections.projection import newest_first, where
 from annalis.projections.runs import RunInfo, RunList, RunStatus
 from annalis.result import AgentResult
+from annalis.telemetry import current_traceparent
 from annalis.wiring import Wiring
 
 
@@ -59,6 +60,7 @@ class Runs:
             mode="plan" if outer and outer.run.mode == "plan" else chosen("run_mode", run_mode, RunMode),
             deadline=moment_of(deadline),
             submitted=True,
+            traceparent=current_traceparent(),
             input=content,
         )
         opening, engine = (
@@ -82,18 +84,22 @@ class Runs:
         *,
         status: RunStatus | None = None,
         user_id: str | None = None,
+        search: str | None = None,
         limit: int | None = None,
+        before: int | None = None,
         tenant_id: Tenants = DEFAULT_TENANT,
     ) -> list[RunInfo]:
-        """Runs, the newest first."""
+        """Runs, the newest first. The next page is `before` the last one's `position`."""
         if status is not None:
             chosen("status", status, RunStatus)
-        return await self._select(tenant_id, limit, session_id=session_id, status=status, user_id=user_id)
+        return await self._select(
+            tenant_id, limit, before=before, search=search, session_id=session_id, status=status, user_id=user_id
+        )
 
     async def get(self, run_id: str, *, tenant_id: str = DEFAULT_TENANT) -> RunInfo:
         for run in await self._select(checked_id("tenant_id", tenant_id), id=checked_id("run_id", run_id)):
             return run
-        raise AgentError(ErrorCode.NOT_FOUND, f"There is no run {run_id!r} in tenant {tenant_id!r}.")
+        raise no_run(run_id, tenant_id)
 
     async def wait(self, run_id: str, *, tenant_id: str = DEFAULT_TENANT) -> AgentResult:
         """Watch a run until it ends or needs a person, then return or raise as `Agent.run` would."""
@@ -178,11 +184,7 @@ class Runs:
                 return
             if status != "pending":
                 raise AgentError(ErrorCode.CONFLICT, f"Call {call_id} was already reconciled as {status} by {decider}.")
-        raise AgentError(
-            ErrorCode.NOT_FOUND,
-            f"No call {call_id!r} has an unknown outcome in tenant {tenant_id!r}. If its process has only just died, "
-            "wait for that process's lease to run out.",
-        )
+        raise no_call(call_id, tenant_id)
 
     async def _find(self, run_id: str, tenant_id: str) -> tuple[str, str] | None:
         """The session and the run that this id stands for, whether a caller gave it or Annalis minted it."""
@@ -194,9 +196,21 @@ class Runs:
     async def _stream_of(self, run_id: str, tenant_id: str) -> Stream:
         return Stream.session((await self.get(run_id, tenant_id=tenant_id)).session_id, tenant_id)
 
-    async def _select(self, tenant_id: Tenants, limit: int | None = None, **equal: object) -> builtins.list[RunInfo]:
+    async def _select(self, tenant_id: Tenants, limit: int | None = None, **equal: Any) -> builtins.list[RunInfo]:
         select = newest_first(RunInfo, tenant_id, limit, **equal)
         return [RunInfo.of(row) for row in await (await self._parts()).projector.query(RunList, *select)]
+
+
+def no_run(run_id: str, tenant_id: str) -> AgentError:
+    return AgentError(ErrorCode.NOT_FOUND, f"There is no run {run_id!r} in tenant {tenant_id!r}.")
+
+
+def no_call(call_id: str, tenant_id: str) -> AgentError:
+    return AgentError(
+        ErrorCode.NOT_FOUND,
+        f"No call {call_id!r} has an unknown outcome in tenant {tenant_id!r}. If its process has only just died, "
+        "wait for that process's lease to run out.",
+    )
 
 
 def same_session(found: tuple[str, str], session_id: str | None) -> tuple[str, str]:

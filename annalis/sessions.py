@@ -1,5 +1,6 @@
 """`runtime.sessions`: transcripts."""
 
+import builtins
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from annalis.bus.snapshot import Following, SessionSnapshot, snapshot_of
 from annalis.erasing import Eraser, ErasureReport
 from annalis.following import follow
-from annalis.history import folded_at, fork, request_at
+from annalis.history import folded_at, fork, no_session, request_at
 from annalis.intake import adding, redacted
 from annalis.kernel.actors import actor_or_user
 from annalis.kernel.arguments import duration
@@ -128,8 +129,24 @@ class Sessions:
                 await append_once(engine, journal, add, actor, request_id, checked)
 
     async def list(
-        self, *, user_id: str | None = None, limit: int | None = None, tenant_id: Tenants = DEFAULT_TENANT
+        self,
+        *,
+        user_id: str | None = None,
+        search: str | None = None,
+        limit: int | None = None,
+        before: int | None = None,
+        tenant_id: Tenants = DEFAULT_TENANT,
     ) -> list[SessionInfo]:
-        """Sessions, the most recently active first."""
-        select = newest_first(SessionInfo, tenant_id, limit, user_id=user_id)
+        """Sessions, the most recently active first. The next page is `before` the last one's `position`."""
+        return await self._select(tenant_id, limit, before, search, user_id=user_id)
+
+    async def get(self, session_id: str, *, tenant_id: str = DEFAULT_TENANT) -> SessionInfo:
+        for session in await self._select(
+            checked_id("tenant_id", tenant_id), None, id=checked_id("session_id", session_id)
+        ):
+            return session
+        raise no_session(session_id, tenant_id)
+
+    async def _select(self, tenant_id: Tenants, *page: Any, **equal: Any) -> builtins.list[SessionInfo]:
+        select = newest_first(SessionInfo, tenant_id, *page, **equal)
         return [SessionInfo.of(row) for row in await (await self._parts()).projector.query(SessionList, *select)]

@@ -75,6 +75,11 @@ class Worker:
         self._stopping = True
         self._stopped.set()
 
+    def nudge(self, session: Stream) -> None:
+        """From its own loop: a run there may be ready, which the next sweep would find a little later."""
+        if hasattr(self, "_parts"):
+            self._offer(session)
+
     async def __aenter__(self) -> Self:
         refuse_if_read_only((await self._runtime._parts()).store)
         self._running = asyncio.create_task(self.run())

@@ -6,7 +6,7 @@ commit loses a race, the same outcomes are put on top of the winner's events and
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from datetime import UTC, datetime
 from functools import partial
@@ -98,6 +98,8 @@ class Driver:
             raise
         finally:
             self._gone = True
+            if trace := self._caller.audience.trace:
+                trace.end()
             if self._approver:
                 self._approver.attend(())
             self._engine.owners.leave(self._turn.owner)
@@ -153,6 +155,8 @@ class Driver:
             self.stopping = False
             if self._holding:
                 self._caller.state.rebase(draft.state.values, draft.state.erasures)
+        if trace := self._caller.audience.trace:
+            trace.committed(draft)
         if self._caller.audience.present:
             narrate(draft, self._caller.audience)
         for effect in effects if run else ():
@@ -219,16 +223,9 @@ class Driver:
 
     async def _perform(self, effect: Effect, scope: Scope) -> None:
         try:
-            outcome: Outcome
             current_scope.set(scope)
-            if isinstance(effect, CallModel):
-                outcome = await ModelCall(scope, effect.requested).perform()
-            elif isinstance(effect, CallTool):
-                outcome = await ToolCall(scope, effect).perform()
-            elif isinstance(effect, ScreenCall):
-                outcome = await screen(scope, effect)
-            else:
-                outcome = await check_input(scope)
+            with scope.traced(effect.call.id if isinstance(effect, CallTool) else None):
+                outcome = await _performed(effect, scope)
             self.record(scope.run.id, [*self._caller.state.take_changes(), *outcome.events])
             if (error := outcome.error) and scope.run.id not in self._turn.failures:
                 self.errors[scope.run.id] = error
@@ -349,6 +346,14 @@ class Driver:
                     draft.add(run.id, ev.RunPaused(reason="interrupted"))
 
         await self._journal.append(build)
+
+
+def _performed(effect: Effect, scope: Scope) -> Awaitable[Outcome]:
+    if isinstance(effect, CallModel):
+        return ModelCall(scope, effect.requested).perform()
+    if isinstance(effect, CallTool):
+        return ToolCall(scope, effect).perform()
+    return screen(scope, effect) if isinstance(effect, ScreenCall) else check_input(scope)
 
 
 def _key(effect: Effect) -> str:

@@ -95,6 +95,8 @@ class RunInput(EventData):
     deadline: datetime | None = None
     inherits: bool = False
     """It is bound by the policy of the run that started it."""
+    traceparent: str | None = None
+    """The trace that it belongs to. Every event of the run has it in its envelope."""
     input: Content[MessageContent | None] = None
 
 

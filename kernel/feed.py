@@ -83,11 +83,17 @@ async def selected_pages(store: Store, selection: Selection, after: int, end: in
             yield rows
 
 
+async def check_position(store: Store, after: int) -> int:
+    """Return the end of the log."""
+    if type(after) is not int or not 0 <= after <= (end := await store.last_position()):
+        raise InvalidInput(f"after={after!r} is no position in this log, which ends at {await store.last_position()}.")
+    return end
+
+
 async def feed(
     store: Store, watch: Watch, selection: Selection, after: int, follow: bool
 ) -> AsyncIterator[list[Entry]]:
-    if type(after) is not int or not 0 <= after <= await store.last_position():
-        raise InvalidInput(f"after={after!r} is no position in this log, which ends at {await store.last_position()}.")
+    await check_position(store, after)
     news = Signal()
     with watch.listening(ANY_STREAM, news.set):
         while not watch.closed:

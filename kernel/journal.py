@@ -8,11 +8,13 @@ from contextlib import suppress
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from pydantic_core import to_json
+
 from annalis.kernel.core.admission import ready_run
 from annalis.kernel.core.evolve import evolve
-from annalis.kernel.core.state import State
+from annalis.kernel.core.state import Run, State
 from annalis.kernel.errors import AgentError, ErrorCode
-from annalis.kernel.events import EventData, RunReady, Untyped
+from annalis.kernel.events import EventData, RunInput, RunReady, Untyped
 from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import Stream
 from annalis.kernel.log.blobs import blob_key
@@ -38,6 +40,12 @@ def salted_digest(salt: bytes, key: ContentKey | None, value: object) -> str:
     return blob_key(salt + key.secret if key else salt, json.dumps(pack(value), sort_keys=True).encode())
 
 
+def _lineage(run: object) -> bytes:
+    """Of an open run, or of the event that opens one."""
+    traceparent = run.traceparent if isinstance(run, Run | RunInput) else None
+    return b',"traceparent":%b' % to_json(traceparent) if traceparent else b""
+
+
 class Draft:
     """Events on their way into one commit, and the state as it will be if that commit succeeds."""
 
@@ -53,7 +61,7 @@ class Draft:
     def add(self, run_id: str | None, *events: EventData | Prepared) -> None:
         for event in events:
             prepared = event if isinstance(event, Prepared) else prepare(event)
-            self.write.add(prepared, run_id)
+            self.write.add(prepared, run_id, _lineage(self.state.open_run(run_id) or prepared.data) if run_id else b"")
             evolve(self.state, prepared.data, run_id)
             self.events.append((run_id, prepared.data))
             self.size += len(prepared.content)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from annalis.kernel.models import Phase
 from annalis.kernel.signals import Signal, call_on
+from annalis.kernel.tracing import Trace
 
 logger = logging.getLogger("annalis")
 
@@ -80,6 +81,7 @@ class Audience:
         self.present = streaming or hooks is not None
         self.run_id: str | None = None
         """The run that it follows."""
+        self.trace: Trace | None = None
         self.items: deque[Progress | MessageEvent] = deque()
         self.arrived = Signal()
         self.streaming = streaming

@@ -106,7 +106,7 @@ class LedgerReader:
         tokens = sum(total.measures["input_tokens"] + total.measures["output_tokens"] for total in totals)
         return Spending([total.sum() for total in totals], tokens, sum(t.measures["held_tokens"] for t in totals))
 
-    async def pages(self, scope: Scope) -> AsyncIterator[list[Charge]]:
+    async def pages(self, scope: Scope, behind: Charge | None = None) -> AsyncIterator[list[Charge]]:
         """The charges by tenant, oldest first."""
         clause, params = scope.clause()
         select = f"SELECT {', '.join(COLUMNS)} FROM {{table}} {clause} AND attempts=1"
@@ -115,7 +115,7 @@ class LedgerReader:
         select += (
             f" AND ({', '.join(order)}) > ({','.join('?' * len(order))}) ORDER BY {', '.join(order)} LIMIT {_PAGE}"
         )
-        after = [""] * len(order)
+        after = [getattr(behind, name, "") for name in order]
         while rows := await self._projector.query(Ledger, select, [*params, *after]):
             yield (charges := [Charge(*row) for row in rows])
             after = [getattr(charges[-1], name) for name in order]

@@ -1,6 +1,7 @@
 """What a projection is."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, ClassVar, Self
@@ -80,9 +81,26 @@ def where(tenant_id: Tenants, **equal: object) -> tuple[str, list[Any]]:
     return " AND ".join(["WHERE 1=1", *(f"{column}=?" for column in given)]), list(given.values())
 
 
-def newest_first(model: type[Listed], tenant_id: Tenants, limit: int | None, **equal: object) -> tuple[str, list[Any]]:
-    if limit is not None and not (type(limit) is int and 0 <= limit < 2**63):
-        raise InvalidInput(f"limit must be a whole number, not {limit!r}.")
+def newest_first(
+    model: type[Listed],
+    tenant_id: Tenants,
+    limit: int | None,
+    before: int | None = None,
+    search: str | None = None,
+    **equal: object,
+) -> tuple[str, list[Any]]:
+    """`before` is a position. `search` is part of any of the row's ids or names."""
+    for name, number in (("limit", limit), ("before", before)):
+        if number is not None and not (type(number) is int and 0 <= number < 2**63):
+            raise InvalidInput(f"{name} must be a whole number, not {number!r}.")
     clause, params = where(tenant_id, **equal)
+    if before is not None:
+        clause, params = f"{clause} AND position<?", [*params, before]
+    if search:
+        columns = [name for name in ("id", "session_id", "user_id", "agent") if name in model.model_fields]
+        # Both databases fold the case of ASCII alone.
+        pattern = "%" + re.sub("[%_!]", r"!\g<0>", checked_id("search", search).encode().lower().decode()) + "%"
+        tests = " OR ".join(f"lower({column}) LIKE ? ESCAPE '!'" for column in columns)
+        clause, params = f"{clause} AND ({tests})", [*params, *[pattern] * len(columns)]
     select = f"SELECT {', '.join(model.model_fields)} FROM {{table}} {clause} ORDER BY position DESC"
     return (select, params) if limit is None else (f"{select} LIMIT ?", [*params, limit])

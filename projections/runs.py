@@ -36,11 +36,12 @@ class RunInfo(Listed):
 
 class RunList(Projection):
     name = "runs"
+    version = 2
     columns = (
         "tenant_id TEXT NOT NULL, id TEXT NOT NULL, session_id TEXT NOT NULL, agent TEXT NOT NULL, user_id TEXT,"
         " status TEXT NOT NULL, detail TEXT, created_at TEXT NOT NULL, updated_at TEXT NOT NULL,"
         " position BIGINT NOT NULL, PRIMARY KEY (id, tenant_id), UNIQUE (tenant_id, session_id, position),"
-        " UNIQUE (status, position)"
+        " UNIQUE (status, position), UNIQUE (position)"
     )
     types = (
         "run.queued",

@@ -45,7 +45,8 @@ class SessionList(Projection):
         "tenant_id TEXT NOT NULL, id TEXT NOT NULL, user_id TEXT, agent TEXT, created_at TEXT NOT NULL,"
         " updated_at TEXT NOT NULL, events BIGINT NOT NULL, position BIGINT NOT NULL,"
         " forked_from TEXT, forked_at BIGINT, active_at TEXT,"
-        " PRIMARY KEY (tenant_id, id), UNIQUE (tenant_id, position), UNIQUE (tenant_id, forked_from, id)"
+        " PRIMARY KEY (tenant_id, id), UNIQUE (tenant_id, position), UNIQUE (tenant_id, forked_from, id),"
+        " UNIQUE (position), UNIQUE (user_id, position)"
     )
 
     async def changes(self, store: Store, table: str, rows: Sequence[Row]) -> Iterable[Change]:

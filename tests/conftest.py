@@ -9,7 +9,7 @@ from tests.databases import pgbouncer_url, postgres_server, postgres_url, shared
 
 __all__ = ["nats_server", "nats_url", "pgbouncer_url", "postgres_server", "postgres_url", "shared_postgres"]
 
-ON_BOTH_DATABASES = ("accounting", "api", "audit", "control", "fleet", "projections")
+ON_BOTH_DATABASES = ("accounting", "api", "audit", "control", "fleet", "http", "projections")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

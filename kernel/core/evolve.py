@@ -117,9 +117,11 @@ def _say(state: State, message: ChatMessage) -> None:
 @_rule
 def _queued(state: State, event: ev.RunQueued, run_id: str) -> None:
     state.user_id = state.user_id or event.user_id
-    state.queue += (
-        Run(run_id, event.agent, event.mode, event.deadline, event.inherits, event.input, event.owner, event.submitted),
+    run = Run(
+        run_id, event.agent, event.mode, event.deadline, event.inherits, event.input, event.owner, event.submitted
     )
+    run.traceparent = event.traceparent
+    state.queue += (run,)
 
 
 @_rule
@@ -128,7 +130,7 @@ def _started(state: State, event: ev.RunStarted, run_id: str) -> None:
     state.queue = tuple(run for run in state.queue if run is not queued)
     state.user_id = state.user_id or event.user_id
     state.active = run = Run(run_id, event.agent, event.mode, event.deadline, event.inherits, first_message=state.said)
-    run.submitted = bool(queued and queued.submitted)
+    run.submitted, run.traceparent = bool(queued and queued.submitted), (queued or event).traceparent
     if (content := queued.input if queued else event.input) is not None:
         if event.guarded:
             run.unchecked = (ChatMessage(role="user", content=content),)

@@ -158,6 +158,7 @@ class Run(_Copyable):
     owner: str | None = None
     """The driver that holds the run or, if it is queued, waits with it."""
     submitted: bool = False
+    traceparent: str | None = None
     announced: bool = False
     """Workers have been told that it is ready."""
     epoch: int = 0

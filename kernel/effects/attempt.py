@@ -45,7 +45,9 @@ class Attempt:
             if not getattr(provider, "validates", False) and (capabilities := capabilities_of(provider)):
                 validate_model_request(options, capabilities, model=self._model)
             sent = True
-            reply = await (_watched(tab, provider.complete(options)) if tab.standings else provider.complete(options))
+            with scope.traced(self.id):
+                request = provider.complete(options)
+                reply = await (_watched(tab, request) if tab.standings else request)
             if not isinstance(reply, ModelCompletion):
                 raise TypeError(f"complete() returned a {type(reply).__name__}, not a ModelCompletion")
             tab.meter.observe(reply.usage, reply.evidence)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -110,6 +111,10 @@ class Scope(NamedTuple):
         audience = self.caller.audience
         return audience.show if audience.present and self.run.id == audience.run_id else None
 
+    def traced(self, part: str | None) -> AbstractContextManager[object]:
+        trace = self.caller.audience.trace
+        return trace.inside(self.run.id, part) if trace else _UNTRACED
+
     async def ready(self, delayed: bool = False) -> None:
         """The last look before an effect. Hooks see what leads up to it first, which may take any time."""
         if await self.caller.audience.caught_up() or delayed:
@@ -117,6 +122,8 @@ class Scope(NamedTuple):
         if self.recorder.stopping:
             raise asyncio.CancelledError
 
+
+_UNTRACED = nullcontext()
 
 current_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 """Of the effect that the running code is part of."""

@@ -36,16 +36,18 @@ class Write:
         self._time = b""
         self._actor = b',"actor":' + to_json(checked_id("actor", actor)) if actor is not None else b""
 
-    def add(self, event: Prepared, run_id: str | None = None) -> None:
+    def add(self, event: Prepared, run_id: str | None = None, lineage: bytes = b"") -> None:
+        """`lineage` is further members of the envelope."""
         seq, previous, first_salt = self.head
         data, facts, content = event
         self._time = self._time or datetime.now(UTC).isoformat(timespec="microseconds")[:-6].encode()
         version = getattr(data, "version", 1)
-        opening = b'{"time":"%bZ"%b%b%b,"data":{%b' % (
+        opening = b'{"time":"%bZ"%b%b%b%b,"data":{%b' % (
             self._time,
             b',"version":%d' % version if version != 1 else b"",
             b',"run":' + to_json(run_id) if run_id else b"",
             self._actor,
+            lineage,
             facts,
         )
         salt = content_digest = b""

@@ -21,6 +21,7 @@ from annalis.services.cli import (
     stack,
     status,
     upkeep,
+    web,
 )
 from annalis.services.cli.output import Exit, complain
 
@@ -62,7 +63,7 @@ for command in (
     *(records.fork, records.verify, records.checkpoint, records.export, records.import_),
     *(privacy.erase, privacy.prune, privacy.rotate_key),
     *(upkeep.rebuild, upkeep.relay),
-    *(stack.up, status.status),
+    *(web.serve, web.token, stack.up, status.status),
 ):
     app.command(command)
 

@@ -44,6 +44,11 @@ class UserApp:
         problem = "several agents that would do" if found else f"no agent {name!r}"
         raise InvalidInput(f"{self.spec} has {problem}. Choose with --agent from: {', '.join(self.agents)}.")
 
+    def served(self) -> list[Agent]:
+        """Each agent once. A `--store` that they would ignore is refused."""
+        self.target_of((agents := list(dict.fromkeys(self.agents.values())))[0])
+        return agents
+
     def option_for(self, agent: Agent) -> str | None:
         """The `--agent` that `resume` needs, if the name in the log does not tell the agents apart."""
         namesakes = {other: key for key, other in self.agents.items() if other.name == agent.name}

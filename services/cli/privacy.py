@@ -1,20 +1,17 @@
 """The commands that erase content, and that change the key that protects it."""
 
-import re
 import sys
-from datetime import timedelta
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from annalis import AgentError, ErasureReport, ErrorCode, InvalidInput
+from annalis.services.cli.ages import age_of
 from annalis.services.cli.listings import require_session
 from annalis.services.cli.output import Exit, Json, complain, note, one_line, report, say
 from annalis.services.cli.target import DEFAULT, Target
 
 Yes = Annotated[bool, Parameter(name=["--yes", "-y"], help="Do not ask for confirmation.")]
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 async def erase(
@@ -61,9 +58,7 @@ async def prune(
     dry_run
         Only list them.
     """
-    if not (found := re.fullmatch("([0-9]{1,7}) ?([smhdw])", older_than)):
-        raise InvalidInput(f"--older-than takes a number and s, m, h, d or w, such as 90d, not {older_than!r:.40}.")
-    age = max(timedelta(**{_UNITS[found[2]]: int(found[1])}), timedelta.resolution)
+    age = age_of("--older-than", older_than)
     if not dry_run:
         await target.require_store()
         tenants = "every tenant" if target.tenant is None else f"the tenant {target.tenant!r}"

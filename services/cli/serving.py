@@ -28,10 +28,8 @@ def worker(
 ) -> None:
     """Execute the runs that are submitted to APP's agents, for every tenant."""
     target.refuse_tenant("worker")
-    loaded = UserApp.load(app, target)
-    agents = list(dict.fromkeys(loaded.agents.values()))
+    agents = UserApp.load(app, target).served()
     serving = Worker(agents, concurrency=concurrency, grace_seconds=grace)
-    loaded.target_of(agents[0])
 
     async def serve() -> None:
         on_stop(serving.stop)

@@ -1,0 +1,128 @@
+"""What a caller may reach. Whatever lies outside its tenant or user looks as if it did not exist."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
+from urllib.parse import unquote
+
+from fastapi import Depends, HTTPException, Path, Query, Request
+from pydantic import AfterValidator, AwareDatetime, BaseModel
+
+from annalis import ALL_TENANTS, AgentError, ErrorCode, Runtime
+from annalis.history import no_session
+from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id
+from annalis.projections.runs import RunInfo
+from annalis.projections.sessions import SessionInfo
+from annalis.runs import no_run
+from annalis.services.api.principals import Principal, Role
+
+if TYPE_CHECKING:
+    from annalis.services.api.service import Service
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    service: "Service"
+    principal: Principal
+    tenants: Tenants
+    """What a listing covers."""
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.service.runtime
+
+    @property
+    def tenant_id(self) -> str:
+        """Where an id is looked up."""
+        return DEFAULT_TENANT if self.tenants is ALL_TENANTS else self.tenants
+
+    @property
+    def sees_content(self) -> bool:
+        """Beyond public messages."""
+        return self.principal.has("auditor")
+
+    @property
+    def by(self) -> dict[str, Any]:
+        return {"actor": self.principal.actor, "tenant_id": self.tenant_id}
+
+    def stream(self, session_id: str) -> Stream:
+        return Stream.session(session_id, self.tenant_id)
+
+    def user(self, asked: str | None) -> str | None:
+        """The user that a filter or a new run is for."""
+        if self.principal.user_id is None:
+            return asked
+        if asked not in (None, self.principal.user_id):
+            raise HTTPException(403, "This token is for one user, and cannot name another.")
+        return self.principal.user_id
+
+    async def owns(self, stream: Stream) -> bool:
+        return self.principal.user_id is None or await self.service.user_of(stream) == self.principal.user_id
+
+    async def session(self, session_id: str) -> SessionInfo:
+        if not await self.owns(self.stream(session_id)):
+            raise no_session(session_id, self.tenant_id)
+        return await self.runtime.sessions.get(session_id, tenant_id=self.tenant_id)
+
+    async def run(self, run_id: str) -> RunInfo:
+        run = await self.runtime.runs.get(run_id, tenant_id=self.tenant_id)
+        if not await self.owns(self.stream(run.session_id)):
+            raise no_run(run_id, self.tenant_id)
+        return run
+
+
+def allow(*roles: Role, reach: str = "user") -> Any:
+    """For those roles and administrators. With a `reach` of `tenant` or `log`, only those who reach that far."""
+
+    async def access(
+        request: Request,
+        tenant: Annotated[str | None, Query(description="Which tenant, for a token that reaches all.")] = None,
+    ) -> Access:
+        principal: Principal = request.scope["annalis.principal"]
+        if not principal.has(*roles):
+            raise HTTPException(403, f"This needs the role {' or '.join([*roles, 'admin'])}.")
+        if (reach == "tenant" and principal.user_id) or (reach == "log" and principal.tenant_id):
+            raise HTTPException(403, f"This concerns the whole {reach}, and the token is confined to less.")
+        if principal.tenant_id and tenant not in (None, principal.tenant_id):
+            raise AgentError(ErrorCode.NOT_FOUND, f"There is no tenant {tenant!r:.80}.")
+        tenant_id = principal.tenant_id or tenant
+        service: Service = request.app.state.service
+        await service.start()
+        return Access(service, principal, ALL_TENANTS if tenant_id is None else checked_id("tenant", tenant_id))
+
+    return Depends(access)
+
+
+Anyone = Annotated[Access, allow("user", "approver", "auditor")]
+User = Annotated[Access, allow("user")]
+Reader = Annotated[Access, allow("user", "auditor")]
+Approver = Annotated[Access, allow("approver")]
+Auditor = Annotated[Access, allow("auditor")]
+Admin = Annotated[Access, allow()]
+
+
+def _in_utc(moment: datetime) -> datetime:
+    if not 1970 <= moment.year < 9000:
+        raise ValueError("the year must be from 1970 to 8999")
+    return moment.astimezone(UTC)
+
+
+PathId = Annotated[str, AfterValidator(unquote), Path()]
+Moment = Annotated[AwareDatetime, AfterValidator(_in_utc)]
+Number = Annotated[int, Query(ge=0, le=2**53)]
+PageSize = Annotated[int, Query(ge=1, le=1000, description="The most items of a page.")]
+Cursor = Annotated[str | None, Query(pattern="^[0-9]{1,15}$", description="The `next` of the page before.")]
+
+_T = TypeVar("_T")
+
+
+class Page(BaseModel, Generic[_T]):
+    items: list[_T]
+    next: str | None = None
+    """The `cursor` of the next page, if there is one."""
+
+
+def page_of(items: Sequence[_T], limit: int, cursor_of: Callable[[_T], object]) -> Page[Any]:
+    """`items` are one more than a page, if there are that many."""
+    return Page(items=list(items[:limit]), next=str(cursor_of(items[limit - 1])) if len(items) > limit else None)

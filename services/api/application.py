@@ -1,0 +1,54 @@
+"""The routes of a service, put together."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from fastapi import Depends, FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from annalis import AgentError
+from annalis.services.api import events, inbox, runs, sessions, spending, upkeep
+from annalis.services.api.gate import Authenticate, Gate
+from annalis.services.api.problems import MEDIA_TYPE, Problem, answer
+
+if TYPE_CHECKING:
+    from annalis.services.api.service import Service
+
+_ROUTERS = (runs.router, sessions.router, events.router, inbox.router, spending.router, upkeep.router)
+_PROBLEM = {"description": "Problem details.", "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
+_PROBLEMS: dict[int | str, dict[str, Any]] = {"4XX": _PROBLEM, "5XX": _PROBLEM}
+
+
+def application(service: "Service", authenticate: Authenticate, origins: Sequence[str]) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with service:
+            yield
+
+    app = FastAPI(
+        title="Annalis",
+        version=version("annalis"),
+        docs_url=None,  # Those pages load their scripts from elsewhere.
+        redoc_url=None,
+        lifespan=lifespan,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers=dict.fromkeys((AgentError, HTTPException, RequestValidationError, Exception), answer),
+    )
+    app.state.service = service
+    app.include_router(upkeep.probes, prefix="/v1", responses={"5XX": _PROBLEM})
+    documented = [Depends(HTTPBearer(auto_error=False))]  # The gate does the checking.
+    for router in _ROUTERS:
+        app.include_router(router, prefix="/v1", dependencies=documented, responses=_PROBLEMS)
+    app.add_middleware(Gate, authenticate=authenticate, limits=service.limits)
+    if origins:
+        exposed = ["Annalis-Generation", "Retry-After"]
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
+        )
+    return app

@@ -1,0 +1,183 @@
+"""One reader of the log for all followers, so that each event is read, decoded and written as JSON once.
+
+A follower that is behind, at its start or after a burst, reads the store by itself until it has caught up. Both ways
+pass through `Filter.choose`.
+"""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+
+from annalis import AgentError, Event
+from annalis.kernel.engine import Engine
+from annalis.kernel.feed import Selection, selected_pages
+from annalis.kernel.ids import Stream, parse_stream
+from annalis.kernel.log.reading import Entry, decode, log_pages
+from annalis.kernel.log.record import Row
+from annalis.kernel.signals import Signal
+from annalis.kernel.stores.port import Store
+from annalis.kernel.watch import ANY_STREAM
+
+_BUFFER_BYTES = 1024 * 1024
+_IDLE_SECONDS = 10
+
+UserOf = Callable[[Stream], Awaitable[str | None]]
+
+
+class Item:
+    def __init__(self, entry: Entry) -> None:
+        self.entry, self.position, self.size = entry, entry.row.position, entry.size + 500
+
+    @cached_property
+    def event(self) -> Event:
+        return self.entry.event()
+
+    @cached_property
+    def frame(self) -> bytes:
+        """As a server-sent event."""
+        return b"id: %d\ndata: %b\n\n" % (self.position, self.event.model_dump_json(ensure_ascii=True).encode())
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    selection: Selection
+    user_id: str | None = None
+    public: bool = False
+
+    async def choose(
+        self, store: Store, user_of: UserOf, rows: list[Row], cache: dict[int, Item]
+    ) -> AsyncGenerator[Item, None]:
+        for row in self.selection.sift(rows):
+            if self.public and not row.type.startswith("message."):
+                continue
+            if self.user_id and await user_of(parse_stream(row.stream)) != self.user_id:
+                continue
+            if (item := cache.get(row.position)) is None:
+                item = Item(await decode(store, row, exact=True))
+                if item.size < _BUFFER_BYTES:
+                    cache[row.position] = item
+            if self.selection.passes(item.entry):
+                yield item
+
+
+class _Follower:
+    __slots__ = ("items", "live", "news", "size")
+
+    def __init__(self) -> None:
+        self.items, self.size, self.live, self.news = list[Item](), 0, True, Signal()
+
+    def take(self, items: list[Item], size: int) -> None:
+        """With more than it has room for, it is left to read the store."""
+        self.live = self.live and self.size + size <= _BUFFER_BYTES
+        if self.live:
+            self.items += items
+            self.size += size
+        self.news.set()
+
+
+class Hub:
+    """It belongs to one event loop."""
+
+    def __init__(self, engine: Engine, user_of: UserOf) -> None:
+        self._engine, self._store, self._user_of = engine, engine.store, user_of
+        self._followers: dict[str | None, dict[Filter, set[_Follower]]] = {}
+        """By the one stream that they follow, if so."""
+        self._news, self._closed = Signal(), False
+
+    def close(self) -> None:
+        self._closed = True
+        self._news.set()
+
+    async def read(self, wanted: Filter, after: int, end: int) -> AsyncGenerator[list[Item], None]:
+        async for rows in selected_pages(self._store, wanted.selection, after, end):
+            items, size = list[Item](), 0
+            async for item in wanted.choose(self._store, self._user_of, rows, {}):
+                items.append(item)
+                if (size := size + item.size) > _BUFFER_BYTES // 4:
+                    yield items
+                    items, size = [], 0
+            yield items
+
+    async def follow(
+        self, wanted: Filter, after: int, until: datetime | None = None
+    ) -> AsyncGenerator[list[Item], None]:
+        """Until the service stops or that moment passes. A batch is empty when there has been no news for a while."""
+        until = min(filter(None, (until, wanted.selection.until)), default=None)
+        while not self._closed:
+            follower = self._join(wanted)
+            try:
+                # The reader hands over every batch that it begins after the join, and has begun none beyond `end`.
+                end = await self._store.last_position()
+                async for items in self.read(wanted, after, end):
+                    yield items
+                after = max(after, end)
+                while follower.live and not self._closed:
+                    left = (until - datetime.now(UTC)).total_seconds() if until else _IDLE_SECONDS
+                    if left <= 0:
+                        async for items in self.read(wanted, after, await self._store.last_position()):
+                            yield items
+                        return
+                    if not follower.items:
+                        await follower.news.wait(min(left, _IDLE_SECONDS))
+                    items, follower.items, follower.size = follower.items, [], 0
+                    items = [item for item in items if item.position > after]
+                    after = items[-1].position if items else after
+                    yield items
+            finally:
+                self._leave(wanted, follower)
+
+    def _join(self, wanted: Filter) -> _Follower:
+        follower = _Follower()
+        self._followers.setdefault(wanted.selection.stream, {}).setdefault(wanted, set()).add(follower)
+        return follower
+
+    def _leave(self, wanted: Filter, follower: _Follower) -> None:
+        filters = self._followers[wanted.selection.stream]
+        filters[wanted].discard(follower)
+        if not filters[wanted]:
+            del filters[wanted]
+        if not filters:
+            del self._followers[wanted.selection.stream]
+
+    async def run(self, position: int) -> None:
+        """Read from that position, which must be from before the first follower, until it is closed."""
+        with self._engine.watch.listening(ANY_STREAM, self._news.set):
+            while not (self._closed or self._engine.watch.closed):
+                try:
+                    end = await self._store.last_position()
+                    if self._followers:
+                        async for rows in log_pages(self._store, position, end):
+                            await self._hand_over(rows)
+                    position = end
+                except AgentError:
+                    self._release_all()  # Each meets the cause by itself, and can tell its client.
+                await self._news.wait(_IDLE_SECONDS)
+        self._closed = True
+        self._release_all()
+
+    async def _hand_over(self, rows: list[Row]) -> None:
+        by_stream: dict[str | None, list[Row]] = {None: rows}
+        for row in rows:
+            by_stream.setdefault(row.stream, []).append(row)
+        cache: dict[int, Item] = {}
+        for stream, own in by_stream.items():
+            for wanted, followers in list(self._followers.get(stream, {}).items()):
+                items, size = list[Item](), 0
+                try:
+                    async with aclosing(wanted.choose(self._store, self._user_of, own, cache)) as chosen:
+                        async for item in chosen:
+                            items.append(item)
+                            if (size := size + item.size) > _BUFFER_BYTES:
+                                break
+                except AgentError:
+                    size = _BUFFER_BYTES + 1
+                for follower in followers if size else ():
+                    follower.take(items, size)
+
+    def _release_all(self) -> None:
+        for filters in self._followers.values():
+            for followers in filters.values():
+                for follower in followers:
+                    follower.take([], _BUFFER_BYTES + 1)

@@ -1,0 +1,188 @@
+"""Agents and their runs."""
+
+import asyncio
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Query
+from pydantic import Field
+
+from annalis import AgentError, ErrorCode, HitlInterrupt, OutcomeUnknown, RunSuspended, TokenUsage, UserInputRequired
+from annalis.kernel.core.state import HELD, RETRIED
+from annalis.kernel.core.terms import OnBusy
+from annalis.kernel.events import RunMode
+from annalis.kernel.messages import Frozen, MessageContent
+from annalis.kernel.values import Value
+from annalis.projections.runs import RunInfo, RunStatus
+from annalis.result import AgentResult
+from annalis.services.api.access import (
+    Access,
+    Anyone,
+    Cursor,
+    Moment,
+    Page,
+    PageSize,
+    PathId,
+    Reader,
+    User,
+    allow,
+    page_of,
+)
+from annalis.services.api.inbox import Pending
+from annalis.services.api.starting import start_run
+
+router = APIRouter(tags=["runs"])
+
+Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for the run to end or to need a person.")]
+
+
+class AgentInfo(Frozen):
+    name: str
+    description: str
+
+
+class NewRun(Frozen):
+    agent: str
+    input: MessageContent
+    session_id: str | None = None
+    """By default, a new one."""
+    user_id: str | None = None
+    """Whose session it is. A token that is for one user needs none."""
+    run_mode: RunMode = "execute"
+    on_busy: OnBusy = "queue"
+    deadline: Moment | None = None
+
+
+class Steering(Frozen):
+    input: MessageContent
+
+
+class Steered(Frozen):
+    steer_id: str
+
+
+class Cancellation(Frozen):
+    reason: str = ""
+
+
+class Question(Frozen):
+    question: str
+    options: list[str]
+
+
+class RunState(RunInfo):
+    """A run with its outcome so far. What the caller's roles may not see is absent."""
+
+    text: str | None = None
+    structured_response: Value = None
+    question: Question | None = None
+    """Steer the run to answer it."""
+    error: str | None = None
+    pending: list[Pending] = Field(default_factory=list)
+    """The approvals or unknown outcomes that it waits for."""
+    usage: TokenUsage | None = None
+
+
+@router.get("/agents")
+async def list_agents(access: Anyone) -> Page[AgentInfo]:
+    agents = access.service.agents.values()
+    return Page(items=[AgentInfo(name=agent.name, description=agent.description) for agent in agents])
+
+
+@router.post("/runs", status_code=202)
+async def create_run(
+    access: User, body: NewRun, idempotency_key: Annotated[str | None, Header()] = None, wait: Wait = 0
+) -> RunState:
+    """Store a run and start it. With the same `Idempotency-Key` it is the same run."""
+    return await _state(access, await start_run(access, key=idempotency_key, **dict(body)), wait)
+
+
+@router.get("/runs")
+async def list_runs(
+    access: Reader,
+    session_id: str | None = None,
+    status: RunStatus | None = None,
+    user_id: str | None = None,
+    search: str | None = None,
+    limit: PageSize = 50,
+    cursor: Cursor = None,
+) -> Page[RunInfo]:
+    """The newest first. `search` is part of an id, a session, a user or an agent."""
+    found = await access.runtime.runs.list(
+        session_id,
+        status=status,
+        user_id=access.user(user_id),
+        search=search,
+        limit=limit + 1,
+        before=int(cursor) if cursor else None,
+        tenant_id=access.tenants if session_id is None else access.tenant_id,
+    )
+    return page_of(found, limit, lambda run: run.position)
+
+
+@router.get("/runs/{run_id}")
+async def get_run(access: Anyone, run_id: PathId, wait: Wait = 0) -> RunState:
+    return await _state(access, await access.run(run_id), wait)
+
+
+@router.post("/runs/{run_id}/steer")
+async def steer_run(access: User, run_id: PathId, body: Steering) -> Steered:
+    """Add input that the run reads at its next step. It answers any open question."""
+    run = await access.run(run_id)
+    steer_id = await access.runtime.runs.steer(run_id, body.input, **access.by)
+    access.service.nudge(access.stream(run.session_id))
+    return Steered(steer_id=steer_id)
+
+
+@router.post("/runs/{run_id}/cancel")
+async def cancel_run(access: User, run_id: PathId, body: Cancellation | None = None, wait: Wait = 0) -> RunState:
+    """End the run, or ask its live driver to. One that has ended stays as it is."""
+    await access.run(run_id)
+    await access.runtime.runs.cancel(run_id, reason=body.reason if body else "", **access.by)
+    return await _state(access, await access.run(run_id), wait)
+
+
+@router.post("/runs/{run_id}/resume", status_code=202)
+async def resume_run(access: Annotated[Access, allow("user", "approver")], run_id: PathId, wait: Wait = 0) -> RunState:
+    """Continue a run that another program began, or release one that is held. Submitted runs go on by themselves."""
+    run = await access.run(run_id)
+    stream, service = access.stream(run.session_id), access.service
+    found = (await (await access.runtime._parts()).engine.journals.open(stream)).state.open_run(run_id)
+    if found and found.suspended in HELD and not access.principal.has("approver"):
+        raise AgentError(ErrorCode.CONFLICT, f"Run {run_id} is held until an approver resumes it.")
+    if found and not found.submitted and run.agent not in service.agents:
+        raise AgentError(ErrorCode.CONFLICT, f"The agent {run.agent!r} is not served here. Resume the run where it is.")
+    if found and found.suspended in (*HELD, *RETRIED):
+        await access.runtime.runs.release(run_id, **access.by)
+    if found and not found.submitted:
+        service.resume(stream, run.agent)
+    return await _state(access, await access.run(run_id), wait)
+
+
+async def _state(access: Access, run: RunInfo, wait: float) -> RunState:
+    engine, stream = (await access.runtime._parts()).engine, access.stream(run.session_id)
+    if wait:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                await engine.wait_until(stream, lambda state: not state.open_run(run.id) or state.needs_a_person)
+        run = await access.run(run.id)
+    fields: dict[str, object] = {}
+    may_read = access.principal.has("user", "auditor")
+    try:
+        if run.status not in ("queued", "running"):
+            state = (await engine.journals.open(stream)).state
+            result = AgentResult.of(stream, *await engine.outcome(stream, state, run.id))
+            fields = {"text": result.text, "structured_response": result.structured_response} if may_read else {}
+            fields |= {"usage": result.usage} if access.sees_content else {}
+    except UserInputRequired as asked:
+        fields = {"question": Question(question=asked.question, options=asked.options)} if may_read else {}
+    except (HitlInterrupt, OutcomeUnknown) as pause:
+        calls = pause.requests if isinstance(pause, HitlInterrupt) else pause.calls
+        fields = {"pending": list(map(Pending.of, calls))} if access.principal.has("approver", "auditor") else {}
+    except RunSuspended:
+        pass
+    except AgentError as error:
+        if error.costs is None and error.code != ErrorCode.SESSION_ERASED:
+            raise
+        fields = {"error": error.message} if access.sees_content else {}
+    return RunState.model_validate(dict(run) | fields)

@@ -1,0 +1,155 @@
+"""The service: a FastAPI application over one runtime, with a worker for its agents."""
+
+import asyncio
+import logging
+import os
+from collections import Counter
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, Self, TypeVar
+
+from fastapi import Request
+
+from annalis import Agent, AgentError, ErrorCode, InvalidInput, RunSuspended, Runtime, Worker, default_runtime
+from annalis.kernel.ids import Stream
+from annalis.services.api.application import application
+from annalis.services.api.gate import Authenticate, Limits
+from annalis.services.api.hub import Hub
+from annalis.services.api.principals import Principal, Tokens
+
+_T = TypeVar("_T")
+_KNOWN_SESSIONS = 100_000
+_READY_SECONDS = 2
+
+logger = logging.getLogger("annalis")
+
+
+class Service:
+    """Serve `app`, or mount it in your own. It starts with its first request; `async with` also stops it in good order.
+
+    Callers are known by bearer tokens under the secret `token` (else `ANNALIS_TOKEN`), or by your own `authenticate`.
+    """
+
+    def __init__(
+        self,
+        agents: Agent | Sequence[Agent] = (),
+        *,
+        runtime: Runtime | None = None,
+        token: str | None = None,
+        authenticate: Authenticate | None = None,
+        limits: Limits | None = None,
+        origins: Sequence[str] = (),
+        concurrency: int = 100,
+        grace_seconds: float = 30,
+    ) -> None:
+        listed = list(agents) if isinstance(agents, Sequence) else [agents]
+        self._worker = Worker(listed, concurrency=concurrency, grace_seconds=grace_seconds) if listed else None
+        self.agents = {agent.name: agent for agent in listed}
+        self.runtime = runtime or (listed[0].runtime if listed else default_runtime())
+        if listed and listed[0].runtime is not self.runtime:
+            raise InvalidInput("A service and its agents must have the same runtime.")
+        self.limits, self.streams = limits or Limits(), Counter[object]()
+        self.app = application(self, authenticate or _by_token(token), origins)
+        self._users: dict[Stream, str] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._resuming: dict[Stream, asyncio.Task[None]] = {}
+        self._starting: asyncio.Task[None] | None = None
+        self._stopping = False
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        for task in self._resuming.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def start(self) -> None:
+        if self._starting is None or (self._starting.done() and self._starting.exception()):
+            self._starting = self._spawn(self._start())
+        if not self._starting.done():
+            await asyncio.shield(self._starting)
+
+    def stop(self) -> None:
+        """End the streams, and hand the runs over once their calls have ended."""
+        self._stopping = True
+        if self._worker:
+            self._worker.stop()
+        if hasattr(self, "hub"):
+            self.hub.close()
+
+    async def is_ready(self) -> bool:
+        with suppress(AgentError, TimeoutError):
+            async with asyncio.timeout(_READY_SECONDS):
+                await self.start()
+                await (await self.runtime._parts()).store.last_position()
+                return not self._stopping
+        return False
+
+    async def user_of(self, stream: Stream) -> str | None:
+        """Once a session has a user, that never changes."""
+        if stream not in self._users and stream.kind == "session":
+            try:
+                user_id = (await self.runtime.sessions.get(stream.id, tenant_id=stream.tenant)).user_id
+            except AgentError as error:
+                if error.code != ErrorCode.NOT_FOUND:
+                    raise
+                return None
+            if len(self._users) > _KNOWN_SESSIONS:
+                self._users.clear()
+            if user_id:
+                self._users[stream] = user_id
+        return self._users.get(stream)
+
+    def nudge(self, session: Stream) -> None:
+        if self._worker:
+            Context().run(self._worker.nudge, session)
+
+    def resume(self, session: Stream, agent: str) -> None:
+        """Go on with a run that no worker takes, because it was not submitted."""
+
+        async def resume() -> None:
+            try:
+                await self.agents[agent].resume(session.id, tenant_id=session.tenant)
+            except (AgentError, RunSuspended) as error:
+                if error.costs is None:  # Otherwise it is the run's outcome, and in the log.
+                    logger.warning("Session %r was not resumed: %s", session.id, error)
+            finally:
+                del self._resuming[session]
+
+        if session not in self._resuming:
+            self._resuming[session] = self._spawn(resume())
+
+    async def detached(self, work: Coroutine[Any, Any, _T]) -> _T:
+        """`work` goes on if its request is cancelled."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return await asyncio.shield(task)
+
+    async def _start(self) -> None:
+        parts = await self.runtime._parts()
+        position, self.hub = await parts.store.last_position(), Hub(parts.engine, self.user_of)
+        self._spawn(self.hub.run(position))
+        if self._worker:
+            self._spawn(self._worker.run())
+
+    def _spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        """In a context of its own, not that of the request which happened to start it."""
+        self._tasks.add(task := asyncio.create_task(work, context=Context()))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def _by_token(secret: str | None) -> Authenticate:
+    if not (secret := secret or os.getenv("ANNALIS_TOKEN")):
+        raise InvalidInput("A service needs a secret (token=, or ANNALIS_TOKEN), or your own authenticate=.")
+    tokens = Tokens(secret)
+
+    def authenticate(request: Request) -> Principal | None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        return tokens.read(token.strip()) if scheme.lower() == "bearer" else None
+
+    return authenticate

@@ -1,0 +1,138 @@
+"""Sessions: their messages, their past, their forks and their erasure."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Header
+
+from annalis import ChatMessage, ErasureReport, RecordedRequest, VerifyReport
+from annalis.bus.snapshot import SessionSnapshot
+from annalis.kernel.messages import Frozen
+from annalis.projections.sessions import SessionInfo
+from annalis.services.api.access import (
+    Access,
+    Admin,
+    Auditor,
+    Cursor,
+    Number,
+    Page,
+    PageSize,
+    PathId,
+    Reader,
+    User,
+    page_of,
+)
+from annalis.services.api.starting import scoped_key
+
+router = APIRouter(tags=["sessions"])
+
+
+class NewMessages(Frozen):
+    messages: list[ChatMessage]
+
+
+class NewFork(Frozen):
+    at: Number | None = None
+    """The `seq` of the last event that it inherits. By default, the latest."""
+
+
+class Verification(Frozen):
+    ok: bool
+    report: VerifyReport
+
+
+@router.get("/sessions")
+async def list_sessions(
+    access: Reader, user_id: str | None = None, search: str | None = None, limit: PageSize = 50, cursor: Cursor = None
+) -> Page[SessionInfo]:
+    """The most recently active first. `search` is part of an id, a user or an agent."""
+    found = await access.runtime.sessions.list(
+        user_id=access.user(user_id),
+        search=search,
+        limit=limit + 1,
+        before=int(cursor) if cursor else None,
+        tenant_id=access.tenants,
+    )
+    return page_of(found, limit, lambda session: session.position)
+
+
+@router.get("/sessions/{session_id}")
+async def get_session(access: Reader, session_id: PathId) -> SessionInfo:
+    return await access.session(session_id)
+
+
+@router.get("/sessions/{session_id}/messages")
+async def list_messages(
+    access: Reader, session_id: PathId, limit: PageSize = 200, cursor: Cursor = None
+) -> Page[ChatMessage]:
+    """The transcript, oldest first. An end user gets only what users said, and the assistant's public text."""
+    await access.session(session_id)
+    messages, start = (
+        visible(access, await access.runtime.sessions.messages(session_id, tenant_id=access.tenant_id)),
+        int(cursor or 0),
+    )
+    return page_of(messages[start : start + limit + 1], limit, lambda _: start + limit)
+
+
+@router.post("/sessions/{session_id}/messages", status_code=204)
+async def append_messages(
+    access: Admin, session_id: PathId, body: NewMessages, idempotency_key: Annotated[str | None, Header()] = None
+) -> None:
+    """Add messages, creating the session if need be."""
+    if access.principal.user_id:
+        await access.session(session_id)
+    key = scoped_key(access, idempotency_key)
+    await access.runtime.sessions.append(session_id, body.messages, request_id=key, **access.by)
+
+
+@router.get("/sessions/{session_id}/snapshot")
+async def get_snapshot(access: Reader, session_id: PathId, at: Number | None = None) -> SessionSnapshot:
+    """The session now, or just after its event `at`. Follow `/events` from its `position` for exactly the rest."""
+    await access.session(session_id)
+    snapshot = await access.runtime.sessions.at(session_id, at, tenant_id=access.tenant_id)
+    if access.sees_content:
+        return snapshot
+    return snapshot.model_copy(update={"messages": visible(access, snapshot.messages), "state": {}})
+
+
+@router.get("/sessions/{session_id}/request")
+async def get_request(access: Auditor, session_id: PathId, at: Number | None = None) -> RecordedRequest:
+    """Exactly what the model was given in the latest request up to the event `at`."""
+    await access.session(session_id)
+    return await access.runtime.sessions.request(session_id, at, tenant_id=access.tenant_id)
+
+
+@router.get("/sessions/{session_id}/verification")
+async def verify_session(access: Auditor, session_id: PathId) -> Verification:
+    await access.session(session_id)
+    report = await access.runtime.verify(session_id, tenant_id=access.tenant_id)
+    return Verification(ok=report.ok, report=report)
+
+
+@router.post("/sessions/{session_id}/forks", status_code=201)
+async def fork_session(access: User, session_id: PathId, body: NewFork | None = None) -> SessionInfo:
+    await access.session(session_id)
+    return await access.session(await access.runtime.sessions.fork(session_id, body.at if body else None, **access.by))
+
+
+@router.delete("/sessions/{session_id}")
+async def erase_session(access: Admin, session_id: PathId) -> ErasureReport:
+    """Remove its content for good. Usage, costs and the hash chain stay."""
+    await access.session(session_id)
+    return await access.service.detached(access.runtime.sessions.erase(session_id, **access.by))
+
+
+@router.delete("/users/{user_id}")
+async def erase_user(access: Admin, user_id: PathId) -> ErasureReport:
+    """Erase every session of a user."""
+    return await access.service.detached(access.runtime.sessions.erase(user_id=access.user(user_id), **access.by))
+
+
+def visible(access: Access, messages: list[ChatMessage]) -> list[ChatMessage]:
+    """A user message with a name is a note to the model, from the kernel or the host."""
+    if access.sees_content:
+        return messages
+    return [
+        ChatMessage(role=each.role, id=each.id, content=each.content if each.role == "user" else each.text)
+        for each in messages
+        if (each.role == "user" and not each.name) or (each.role == "assistant" and each.text)
+    ]

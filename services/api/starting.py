@@ -1,0 +1,51 @@
+"""Starting a run for a caller. It is submitted, so it outlives the connection and the process."""
+
+import json
+from hashlib import sha256
+from typing import Any
+
+from annalis import AgentError, ErrorCode
+from annalis.history import no_session
+from annalis.kernel.ids import checked_id
+from annalis.kernel.messages import Input
+from annalis.projections.runs import RunInfo
+from annalis.services.api.access import Access
+
+
+def scoped_key(access: Access, key: str | None) -> str | None:
+    """Ids are unique in a tenant, and one user's key must never name another's run."""
+    if key is None:
+        return None
+    text = json.dumps([access.principal.user_id, checked_id("An idempotency key", key)])
+    return f"key_{sha256(text.encode()).hexdigest()[:32]}"
+
+
+async def start_run(
+    access: Access,
+    agent: str,
+    input: Input,
+    session_id: str | None,
+    key: str | None,
+    user_id: str | None = None,
+    **options: Any,
+) -> RunInfo:
+    if agent not in access.service.agents:
+        raise AgentError(ErrorCode.NOT_FOUND, f"There is no agent {agent!r:.80} here.")
+    if access.principal.user_id and session_id is not None:
+        stream, store = access.stream(session_id), (await access.runtime._parts()).store
+        if await store.last_row(stream.key) and not await access.owns(stream):  # One with no user is not for taking.
+            raise no_session(session_id, access.tenant_id)
+    submit = access.runtime.runs.submit(
+        agent,
+        input,
+        session_id=session_id,
+        user_id=access.user(user_id),
+        run_id=scoped_key(access, key),
+        **options,
+        **access.by,
+    )
+    run = await access.run(await access.service.detached(submit))
+    if run.agent != agent:
+        raise AgentError(ErrorCode.CONFLICT, "That idempotency key was used for a run of another agent.")
+    access.service.nudge(access.stream(run.session_id))
+    return run

@@ -1,0 +1,68 @@
+"""A response of server-sent events, which drops a reader that has stalled."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+
+from fastapi import HTTPException, Response
+from starlette.types import Receive, Scope, Send
+
+from annalis import AgentError
+from annalis.services.api.access import Access
+from annalis.services.api.gate import caller_of
+from annalis.services.api.problems import Problem
+
+_KEEP_ALIVE = b":\n\n"
+
+
+class EventStream(Response):
+    """Each of `chunks` is whole events. An empty one only keeps the connection alive."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, access: Access, chunks: AsyncGenerator[bytes, None], headers: Mapping[str, str] = {}) -> None:
+        self.status_code, self.background = 200, None
+        self.init_headers({"X-Accel-Buffering": "no", **headers})
+        self._chunks, self._service, self._caller = chunks, access.service, caller_of(access.principal)
+        most = self._service.limits.user_streams if access.principal.user_id else self._service.limits.streams
+        if self._service.streams[self._caller] >= most:
+            raise HTTPException(429, f"The limit is {most:,} open streams.", {"Retry-After": "1"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def hang_up() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        streams = self._service.streams
+        streams[self._caller] += 1
+        tasks = [asyncio.create_task(self._write(send)), asyncio.create_task(hang_up())]
+        try:
+            await next(asyncio.as_completed(tasks))
+        except OSError:  # The reader has left, or stalled. It goes on from the last id that it got whole.
+            pass
+        finally:
+            streams[self._caller] -= 1
+            if not streams[self._caller]:
+                del streams[self._caller]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _write(self, send: Send) -> None:
+        loop = asyncio.get_running_loop()
+
+        async def write(chunk: bytes, more: bool = True) -> None:
+            async with asyncio.timeout(self._service.limits.stall_seconds):
+                await send({"type": "http.response.body", "body": chunk, "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        written = loop.time()
+        try:
+            async with aclosing(self._chunks):
+                async for chunk in self._chunks:
+                    if chunk or loop.time() - written > 5:
+                        await write(chunk or _KEEP_ALIVE)
+                        written = loop.time()
+        except AgentError as error:
+            await write(b"event: problem\ndata: %b\n\n" % Problem.of(error).model_dump_json(ensure_ascii=True).encode())
+        await write(b"", more=False)

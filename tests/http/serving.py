@@ -1,0 +1,70 @@
+"""A real server on loopback, in the test's own loop, and clients for it."""
+
+import asyncio
+import json
+import socket
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass
+
+import httpx
+import uvicorn
+
+from annalis.services.api import Principal, Service, Tokens
+
+SECRET = "s" * 40
+
+
+class _Server(uvicorn.Server):
+    capture_signals = nullcontext
+
+
+@dataclass
+class Served:
+    url: str
+    service: Service
+    http: httpx.AsyncClient
+    """The operator's: an administrator of every tenant. Paths are relative to /v1."""
+
+    def headers(self, roles, tenant_id="default", user_id=None, actor=""):
+        return {"Authorization": f"Bearer {token(roles, tenant_id, user_id, actor)}"}
+
+
+def token(roles, tenant_id="default", user_id=None, actor=""):
+    return Tokens(SECRET).issue(Principal(roles, tenant_id, user_id, actor))
+
+
+@asynccontextmanager
+async def listening(app):
+    """Gives its URL."""
+    server = _Server(uvicorn.Config(app, lifespan="off", log_config=None, ws="none", timeout_graceful_shutdown=2))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, task = f"http://127.0.0.1:{listener.getsockname()[1]}", asyncio.create_task(server.serve([listener]))
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            await task
+
+
+@asynccontextmanager
+async def serving(runtime, *agents, **options):
+    service = Service(agents, runtime=runtime, token=SECRET, **{"grace_seconds": 0, **options})
+    async with service, listening(service.app) as url:
+        headers = {"Authorization": f"Bearer {SECRET}"}
+        async with httpx.AsyncClient(base_url=f"{url}/v1", headers=headers, trust_env=False, timeout=30) as http:
+            try:
+                yield Served(url, service, http)
+            finally:
+                service.stop()
+
+
+async def frames(response):
+    """The fields of each server-sent event, with its `data` parsed."""
+    fields = {}
+    async for line in response.aiter_lines():
+        name, _, value = line.partition(": ")
+        if name and value:
+            fields[name] = json.loads(value) if name == "data" else value
+        elif not line and fields:
+            yield fields
+            fields = {}
