@@ -52,6 +52,7 @@ class Agent:
         """What this object has done in its own session: `rev`, `kind`, `label` and `at`."""
         self._runtime = options.runtime or default_runtime()
         self._asks_user = any(tool.asks_user for tool in self.tools)
+        self._first_state = self.state.get()
         seeds, initial = self.state.take_as_seeds(), checked_messages(options.initial_messages or ())
         if initial:
             seeds.append(prepare(ev.SessionAppended(messages=initial), "initial_messages"))
@@ -118,12 +119,11 @@ class Agent:
     async def branch(self, label: str | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
         """An agent whose own session is a fork of this one's. `overrides` replace some of its options."""
         snapshot = await self._own.current(self.runtime._parts)
-        start = snapshot.state if isinstance(self.options.state, AgentState) else self.options.state
-        fields = {"state": start, "session_manager": None, **(overrides or {})}
+        fields = {"state": self._first_state, "session_manager": None, **(overrides or {})}
         child = type(self)(replace(self.options, **fields))
         if child.runtime.store_url != self.runtime.store_url:
             raise InvalidInput("A branch stays in its parent's store. To move a session, export and import it.")
-        if fields["state"] is not start:
+        if fields["state"] is not self._first_state:
             snapshot = replace(snapshot, state=child.state.get())
         await child._own.move_to(child.runtime._parts, snapshot, new_id=child.session_id)
         child.timeline += self.timeline
@@ -139,7 +139,7 @@ class Agent:
 
     def take_snapshot(self) -> AgentSnapshot:
         """Its own session, as this process last saw it."""
-        return self._own.snapshot()
+        return self._own.snapshot() if self._own.journal else run_blocking(self._own.current(self.runtime._parts))
 
     async def load_snapshot(self, snapshot: AgentSnapshot) -> None:
         """Go on in a fork from that point. `session_id` changes; the old session stays."""

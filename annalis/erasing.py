@@ -1,19 +1,22 @@
 """Erasure: first the event that accounts for it, and then the removal, which anyone can finish."""
 
-from collections.abc import Sequence
+import sys
+from collections import deque
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from annalis.history import no_session
 from annalis.kernel import events as ev
 from annalis.kernel.core.closing import close
-from annalis.kernel.errors import AgentError
+from annalis.kernel.errors import UNREADABLE, AgentError
+from annalis.kernel.folding import ancestors_of
 from annalis.kernel.ids import Stream, parse_stream
 from annalis.kernel.journal import Draft
 from annalis.kernel.log.chain import Write
-from annalis.kernel.log.erasure import ERASED, Erasure, Removed, erasures_of, scrub
-from annalis.kernel.log.reading import head_of, log_pages
+from annalis.kernel.log.erasure import ERASED, Erasure, Removed, erasures_of, scrub, wiped_at
+from annalis.kernel.log.reading import head_of, log_pages, row_at
 from annalis.kernel.log.record import prepare
 from annalis.kernel.stores.port import (
     CREATE_TRACKING,
@@ -23,6 +26,7 @@ from annalis.kernel.stores.port import (
     Statement,
     refuse_if_read_only,
 )
+from annalis.projections.inbox import ApprovalInbox
 from annalis.projections.runs import OPEN, RunList
 from annalis.projections.sessions import SessionList
 from annalis.wiring import Parts
@@ -49,6 +53,8 @@ class ErasureReport:
     """By which the store shrank on disk. Databases keep freed space for their own use."""
     forks: list[SessionName] = field(default_factory=list)
     """Those that lost what they had inherited."""
+    ancestors: list[SessionName] = field(default_factory=list)
+    """The sessions that erased forks came from. They still hold what those had inherited."""
     kept: list[SessionName] = field(default_factory=list)
     """Old enough to be pruned, but with an open run, an unknown outcome, or a fork that stays."""
     nats: Literal["erased", "pending"] | None = None
@@ -59,68 +65,88 @@ class Eraser:
     def __init__(self, parts: Parts, actor: str) -> None:
         refuse_if_read_only(parts.store)
         self._parts, self._store, self._actor = parts, parts.store, actor
-        self._forks: list[SessionName] = []
+        self._forks: list[Stream] = []
+        self._removed, self._latest = Removed(), 0
 
     async def erase(self, streams: Sequence[Stream]) -> ErasureReport:
+        store, before, ancestors = self._store, await self._store.space(), dict[Stream, None]()
         for stream in streams:
-            if (last := await self._store.last_row(stream.key)) is None:
+            if (last := await store.last_row(stream.key)) is None:
                 raise no_session(stream.id, stream.tenant)
-            if last.type != ERASED or not Erasure.of(last).is_whole:
+            if last.seq != await wiped_at(store, stream.key):
                 await self._record(stream, ev.SessionErased())
-        return await self.finish([SessionName(stream.tenant, stream.id) for stream in streams])
+        await self._carry_out(streams)
+        for stream in streams:
+            first = await row_at(store, stream.key, 1)
+            for key in await ancestors_of(store, first) if first else ():
+                if await wiped_at(store, key):
+                    break
+                ancestors[parse_stream(key)] = None
+        return replace(await self._conclude(streams, before), ancestors=names_of(ancestors))
 
-    async def finish(self, sessions: list[SessionName], kept: Sequence[SessionName] = ()) -> ErasureReport:
+    async def finish(self, erased: Sequence[Stream] = ()) -> ErasureReport:
         """Carry out every erasure in the log that is not known to be finished."""
-        store, removed, latest = self._store, Removed(), 0
-        before, position = await store.space(), await self._cursor()
-        while position < (end := await store.last_position()):
-            forks = len(self._forks)
-            async for rows in log_pages(store, position, end, [ERASED]):
-                for row in rows:
-                    erasures, latest = await erasures_of(store, row.stream), row.position
-                    await self._pass_on(Erasure.of(row), erasures)
-                    removed = removed.plus(await scrub(store, row.stream, erasures))
-                    await self._parts.engine.journals.refresh_if_held(parse_stream(row.stream))
-            position = end
-            if len(self._forks) == forks:
-                break
-        if latest:
-            await self._parts.projector.forget_content(latest)
-            await store.settle()
-        await store.transact([Statement(CREATE_TRACKING), Statement(SAVE_CURSOR, [(_CURSOR, position)])])
-        returned = max(before - await store.space(), 0)
-        return ErasureReport(sessions, *removed, returned, self._forks, list(kept), await self._on_nats())
+        store, before, end = self._store, await self._store.space(), await self._store.last_position()
+        async for rows in log_pages(store, await self._cursor(), end, [ERASED]):
+            await self._carry_out([parse_stream(row.stream) for row in rows])
+        report = await self._conclude(erased, before)
+        await store.transact([Statement(CREATE_TRACKING), Statement(SAVE_CURSOR, [(_CURSOR, end)])])
+        return report
+
+    async def _carry_out(self, streams: Sequence[Stream]) -> None:
+        """Every fork is told before anything is removed, since until then it goes on with what it inherited."""
+        found: dict[Stream, list[Erasure]] = {}
+        waiting = deque(streams)
+        while waiting:
+            if (stream := waiting.popleft()) in found:
+                continue
+            found[stream] = await erasures_of(self._store, stream.key)
+            for row, event in found[stream]:
+                self._latest = max(self._latest, row.position)
+                for fork in await heirs(self._parts, stream, row.seq):
+                    if not any(each.row.position > row.position for each in await erasures_of(self._store, fork.key)):
+                        await self._record(
+                            fork, ev.SessionErased(reason=event.reason, source=event.source or stream.id)
+                        )
+                        self._forks.append(fork)
+                        found.pop(fork, None)
+                    waiting.append(fork)
+        for stream, erasures in found.items():
+            self._removed = self._removed.plus(await scrub(self._store, stream.key, erasures))
+            await self._parts.engine.journals.refresh_if_held(stream)
+
+    async def _conclude(self, erased: Sequence[Stream], space_before: int) -> ErasureReport:
+        if self._latest:
+            await self._parts.projector.forget_content(self._latest)
+            await self._store.settle()
+        returned, forks = max(space_before - await self._store.space(), 0), names_of(dict.fromkeys(self._forks))
+        return ErasureReport(names_of(erased), *self._removed, returned, forks, nats=await self._on_nats())
 
     async def _record(self, stream: Stream, erased: ev.SessionErased) -> None:
-        """A session with no open run is not read, so it can be erased without its key, and however damaged."""
-        engine = self._parts.engine
-        select = f"SELECT 1 FROM {{table}} WHERE tenant_id=? AND session_id=? AND {OPEN} LIMIT 1"
-        write = Write(stream.key, await head_of(self._store, stream.key), self._actor)
-        if not await self._parts.projector.query(RunList, select, (stream.tenant, stream.id)):
-            write.add(prepare(erased))
-            with suppress(Conflict):
-                return await engine.commit(write)
+        """A session is read only to close its open runs. If it cannot be, they are closed from their facts."""
+        engine, query = self._parts.engine, self._parts.projector.query
+        select, place = "SELECT id FROM {table} WHERE tenant_id=? AND session_id=? AND ", (stream.tenant, stream.id)
 
         def build(draft: Draft) -> None:
             for run in draft.state.open_runs[::-1]:
                 draft.add(run.id, *close(draft.state, run, _CANCELLED, cause="its run was cancelled by an erasure"))
             draft.add(None, erased)
 
-        return await (await engine.journals.open(stream)).append(build, self._actor)
-
-    async def _pass_on(self, erasure: Erasure, its_sessions: Sequence[Erasure]) -> None:
-        """To the forks that inherited what it removes. Their own erasures pass it on in turn."""
-        parent, row = parse_stream(erasure.row.stream), erasure.row
-        since = max((each.row.seq for each in its_sessions if each.is_whole and each.row.seq < row.seq), default=0)
-        select = "SELECT id FROM {table} WHERE tenant_id=? AND forked_from=? AND forked_at>=? AND forked_at<?"
-        for (id_,) in await self._parts.projector.query(
-            SessionList, select, (parent.tenant, parent.id, since, row.seq)
-        ):
-            fork, source = parent._replace(id=id_), erasure.event.source or parent.id
-            own = await erasures_of(self._store, fork.key)
-            if not any(each.is_whole or each.row.position > row.position for each in own):
-                await self._record(fork, ev.SessionErased(reason=erasure.event.reason, source=source))
-                self._forks.append(SessionName(fork.tenant, fork.id))
+        while True:
+            write = Write(stream.key, await head_of(self._store, stream.key), self._actor)
+            if runs := await query(RunList, select + OPEN, place):
+                try:
+                    return await (await engine.journals.open(stream)).append(build, self._actor)
+                except AgentError as error:
+                    if error.code not in UNREADABLE:
+                        raise
+                for (id_,) in await query(ApprovalInbox, select + "status='pending'", place):
+                    write.add(prepare(ev.ApprovalRevoked(approval_id=id_)))
+                for (id_,) in runs:
+                    write.add(prepare(ev.RunCancelled()), id_)
+            write.add(prepare(erased))
+            with suppress(Conflict):
+                return await engine.commit(write)
 
     async def _cursor(self) -> int:
         with suppress(MissingTable):
@@ -138,6 +164,20 @@ class Eraser:
         except AgentError:
             return "pending"
         return "erased"
+
+
+async def heirs(parts: Parts, parent: Stream, before: int = sys.maxsize) -> list[Stream]:
+    """The forks that have what the session held before that event of its own."""
+    select = "SELECT id, forked_at FROM {table} WHERE tenant_id=? AND forked_from=? AND forked_at<?"
+    if not (rows := await parts.projector.query(SessionList, select, (parent.tenant, parent.id, before))):
+        return []
+    since = await wiped_at(parts.store, parent.key, before)
+    forks = [parent._replace(id=id_) for id_, at in rows if at >= since]
+    return [fork for fork in forks if not await wiped_at(parts.store, fork.key)]
+
+
+def names_of(streams: Iterable[Stream]) -> list[SessionName]:
+    return [SessionName(stream.tenant, stream.id) for stream in streams]
 
 
 _CANCELLED = ev.RunCancelled(reason="A session whose content it held was erased.")

@@ -9,11 +9,12 @@ from annalis.kernel.engine import Engine
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import Stream, Tenants, mint
+from annalis.kernel.log.chain import Write
 from annalis.kernel.log.erasure import erasures_of, wiped_at
-from annalis.kernel.log.reading import decode, stream_pages
-from annalis.kernel.log.record import Prepared
+from annalis.kernel.log.reading import decode, head_of
+from annalis.kernel.log.record import Prepared, prepare
 from annalis.kernel.requests import RecordedRequest, recorded_request
-from annalis.kernel.stores.port import Conflict
+from annalis.kernel.stores.port import Conflict, Store
 
 
 async def folded_at(engine: Engine, stream: Stream, seq: int | None) -> Folded:
@@ -21,21 +22,19 @@ async def folded_at(engine: Engine, stream: Stream, seq: int | None) -> Folded:
     now = (await engine.journals.open(stream)).folded
     if not now.head.seq:
         raise no_session(stream.id, stream.tenant)
-    if seq is None or counted("The seq of an event", seq) == now.head.seq:
+    if seq is None or _checked(stream, seq, now) == now.head.seq:
         return now
-    if seq > now.head.seq:
-        raise InvalidInput(f"Session {stream.id!r} has no event {seq}: its last is {now.head.seq}.")
-    then = await fold(engine.store, stream.key, Folded.empty(stream.key), seq)
     if seq < (wiped := await wiped_at(engine.store, stream.key)):
         raise _erased(stream, wiped)
-    return then
+    return await fold(engine.store, stream.key, Folded.empty(stream.key), seq)
 
 
 async def request_at(engine: Engine, stream: Stream, seq: int | None) -> RecordedRequest:
     """The latest request up to the event `seq`."""
     now, store, latest = await folded_at(engine, stream, None), engine.store, None
-    async for rows in stream_pages(store, stream.key, last=now.head.seq if seq is None else counted("seq", seq)):
-        latest = next((row for row in reversed(rows) if row.type == ev.ModelRequested.type), latest)
+    last, after = now.head.seq if seq is None else _checked(stream, seq, now), 0
+    while after < last and (rows := await store.read_stream(stream.key, after, types=[ev.ModelRequested.type])):
+        latest, after = next((row for row in reversed(rows) if row.seq <= last), latest), rows[-1].seq
     if latest is None:
         until = "" if seq is None else f" up to its event {seq}"
         raise AgentError(ErrorCode.NOT_FOUND, f"Session {stream.id!r} has sent no request{until}.")
@@ -51,7 +50,6 @@ async def request_at(engine: Engine, stream: Stream, seq: int | None) -> Recorde
 async def fork(
     engine: Engine, parent: Stream, at: int | None, child: Stream, actor: str | None, edits: Sequence[Prepared] = ()
 ) -> None:
-    """It copies nothing, so an erasure of the parent that comes between the read and the commit loses no race."""
     state, head, _ = await folded_at(engine, parent, None if at is None else counted("at", at, 1))
     forked = ev.SessionForked(
         parent=parent.id,
@@ -60,15 +58,33 @@ async def fork(
         user_id=state.user_id,
         in_doubt=calls_left_in_doubt(state, mint),
     )
-    try:
-        await engine.create_sessions({child: [forked, *edits]}, actor)
-    except Conflict:
-        raise AgentError(ErrorCode.CONFLICT, f"There is a session {child.id!r} already.") from None
+    while True:
+        (note := await forks_write(engine.store, parent)).add(prepare(ev.ForkNoted(fork=child.id)))
+        try:
+            await engine.create_sessions({child: [forked, *edits]}, actor, [note])
+            break
+        except Conflict as conflict:
+            if conflict.key == child.key:
+                raise AgentError(ErrorCode.CONFLICT, f"There is a session {child.id!r} already.") from None
+    if head.seq < (wiped := await wiped_at(engine.store, parent.key)):  # It came between the read and the commit.
+        await engine.journals.get(child).append(lambda draft: draft.add(None, ev.SessionErased()), actor)
+        raise _erased(parent, wiped)
+
+
+async def forks_write(store: Store, parent: Stream) -> Write:
+    key = parent._replace(kind="forks").key
+    return Write(key, await head_of(store, key))
 
 
 def no_session(session_id: str, tenant_id: Tenants) -> AgentError:
     scope = f" in tenant {tenant_id!r}" if isinstance(tenant_id, str) else ""
     return AgentError(ErrorCode.NOT_FOUND, f"There is no session {session_id!r}{scope}.")
+
+
+def _checked(stream: Stream, seq: int, now: Folded) -> int:
+    if counted("The seq of an event", seq) > now.head.seq:
+        raise InvalidInput(f"Session {stream.id!r} has no event {seq}: its last is {now.head.seq}.")
+    return seq
 
 
 def _erased(stream: Stream, seq: int) -> AgentError:

@@ -12,6 +12,7 @@ from annalis.kernel.events import SessionEdited
 from annalis.kernel.guardrails import Redactor
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, mint
 from annalis.kernel.journal import Journal
+from annalis.kernel.log.erasure import erasures_of
 from annalis.kernel.log.record import Prepared, prepare
 from annalis.kernel.messages import ChatMessage, Input, checked_content
 from annalis.wiring import Wiring
@@ -25,6 +26,8 @@ class AgentSnapshot:
     seq: int
     state: dict[str, Any] = field(default_factory=dict, repr=False)
     messages: list[ChatMessage] = field(default_factory=list, repr=False)
+    erasures: int = field(default=0, repr=False)
+    """The session's. After another, `state` is no longer put back."""
 
 
 class OwnSession:
@@ -42,8 +45,10 @@ class OwnSession:
         return [*self._system, *(state.transcript.messages() or self._initial)]
 
     def snapshot(self) -> AgentSnapshot:
-        seq = self.journal.folded.head.seq if self.journal else 0
-        return AgentSnapshot(self.stream.id, seq, self._state.get(), self.messages())
+        assert self.journal
+        state, head, _ = self.journal.folded
+        self._state.notice_erasures(state.values, state.erasures)
+        return AgentSnapshot(self.stream.id, head.seq, self._state.get(), self.messages(), state.erasures)
 
     async def current(self, parts: Wiring) -> AgentSnapshot:
         self.journal = await (await parts()).engine.journals.open(self.stream)
@@ -55,10 +60,15 @@ class OwnSession:
         self, parts: Wiring, snapshot: AgentSnapshot, edits: Sequence[Prepared] = (), new_id: str | None = None
     ) -> None:
         engine, stream = (await parts()).engine, self.stream._replace(id=new_id or mint("ses"))
+        source = Stream.session(snapshot.session_id, DEFAULT_TENANT)
         if snapshot.seq:
-            await fork(engine, Stream.session(snapshot.session_id, DEFAULT_TENANT), snapshot.seq, stream, None, edits)
+            await fork(engine, source, snapshot.seq, stream, None, edits)
         self.stream, self.journal = stream, await engine.journals.open(stream)
-        self._state.start_again(self.journal.state.values, snapshot.state)
+        stored, erased = (
+            self.journal.state.values,
+            len(await erasures_of(engine.store, source.key)) != snapshot.erasures,
+        )
+        self._state.start_again(stored, stored if erased else snapshot.state)
 
     async def edit(self, parts: Wiring, which: str | int, content: Input, redactors: Sequence[Redactor]) -> ChatMessage:
         snapshot = await self.current(parts)

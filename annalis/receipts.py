@@ -8,6 +8,7 @@ from annalis.kernel.events import RequestAccepted
 from annalis.kernel.ids import Stream, checked_id
 from annalis.kernel.journal import Draft, Journal, salted_digest
 from annalis.kernel.log.chain import Head, Write
+from annalis.kernel.log.erasure import erasures_of
 from annalis.kernel.log.reading import decode_facts
 from annalis.kernel.log.record import prepare
 from annalis.kernel.stores.port import Conflict
@@ -38,6 +39,9 @@ async def append_once(
     [row] = await engine.store.read_stream(key)
     await journal.refresh()
     kept = decode_facts(row).data
+    erasures = await erasures_of(engine.store, journal.key)
+    if getattr(kept, "stream", None) == journal.key and any(each.row.position > row.position for each in erasures):
+        return None  # Its salt is gone, so nothing can tell it from a repeat.
     salted = journal.digest if isinstance(kept, RequestAccepted) and kept.salted else None
     if vars(kept) != vars(_receipt(journal, request, salted)):
         raise AgentError(ErrorCode.CONFLICT, f"The request_id {request_id!r} was used for another request.")

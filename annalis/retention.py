@@ -1,14 +1,17 @@
 """Erasure by age."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from datetime import datetime
 
-from annalis.erasing import Eraser, ErasureReport, SessionName
+from annalis.erasing import Eraser, ErasureReport, heirs, names_of
+from annalis.history import forks_write
 from annalis.kernel.core.interventions import calls_in_doubt
+from annalis.kernel.errors import UNREADABLE, AgentError
 from annalis.kernel.events import SessionErased
 from annalis.kernel.ids import Stream, Tenants, parse_stream
 from annalis.kernel.log.chain import Write
-from annalis.kernel.log.erasure import Removed, survey, wiped_at
+from annalis.kernel.log.erasure import Removed, survey
 from annalis.kernel.log.reading import head_of
 from annalis.kernel.log.record import prepare
 from annalis.kernel.stores.port import Conflict
@@ -29,20 +32,20 @@ async def prune(parts: Parts, cutoff: datetime, tenant_id: Tenants, actor: str, 
     select = f"SELECT tenant_id, id, events FROM {{table}} {clause} AND active_at>'' AND active_at<?"
     rows = await parts.projector.query(SessionList, f"{select} ORDER BY created_at DESC", [*params, stamp(cutoff)])
     ends = {Stream(tenant, "session", id_): seq for tenant, id_, seq in rows}
-    old, needed, gone = list(ends), await _unfinished(parts, ends), dict[Stream, None]()
+    old, needed, gone = list(ends), await _unfinished(parts, ends), dict[Stream, Write]()
     for start in range(0, len(old), _BATCH):
         while True:
             going = await _free(parts, [each for each in old[start : start + _BATCH] if each not in needed], gone)
             try:
                 if eraser:
-                    await _record(parts, {stream: ends[stream] for stream in going}, actor)
+                    await _record(parts, going, ends, actor)
                 gone |= going
                 break
             except Conflict as conflict:
-                needed.add(parse_stream(conflict.key))
-    names, kept = _names(list(gone)), _names([stream for stream in old if stream not in gone])
+                needed.add(parse_stream(conflict.key)._replace(kind="session"))
+    names, kept = names_of(gone), names_of(stream for stream in old if stream not in gone)
     if eraser:
-        return await eraser.finish(names, kept)
+        return replace(await eraser.finish(list(gone)), kept=kept)
     removed = Removed()
     for stream in gone:
         removed = removed.plus((await survey(parts.store, stream.key, lambda _: True))[2])
@@ -55,35 +58,32 @@ async def _unfinished(parts: Parts, among: dict[Stream, int]) -> set[Stream]:
     found = {Stream(tenant, "session", id_) for tenant, id_ in await query(RunList, select + OPEN)}
     for tenant, id_ in await query(UncertainCalls, select + "status='pending'"):
         stream = Stream(tenant, "session", id_)
-        if stream in among and calls_in_doubt((await parts.engine.journals.open(stream)).state, frozenset()):
+        try:
+            if stream in among and calls_in_doubt((await parts.engine.journals.open(stream)).state, frozenset()):
+                found.add(stream)
+        except AgentError as error:
+            if error.code not in UNREADABLE:
+                raise
             found.add(stream)
     return found
 
 
-async def _free(parts: Parts, streams: Sequence[Stream], gone: dict[Stream, None]) -> dict[Stream, None]:
-    """Those whose forks all go too."""
-    going: dict[Stream, None] = {}
-    table = await parts.projector.current_table(SessionList.name)
+async def _free(parts: Parts, streams: Sequence[Stream], gone: Container[Stream]) -> dict[Stream, Write]:
+    """Those whose forks all go too, each with the check that it has gained no other."""
+    going: dict[Stream, Write] = {}
     for stream in streams:
-        select = f"SELECT id, forked_at FROM {table} WHERE tenant_id=? AND forked_from=? AND active_at>''"
-        rows = await parts.store.query(select, (stream.tenant, stream.id))
-        wiped = await wiped_at(parts.store, stream.key) if rows else 0
-        forks = [stream._replace(id=id_) for id_, at in rows if at >= wiped]
-        if all(fork in gone or fork in going for fork in forks):
-            going[stream] = None
+        unforked = await forks_write(parts.store, stream)
+        if all(fork in gone or fork in going for fork in await heirs(parts, stream)):
+            going[stream] = unforked
     return going
 
 
-async def _record(parts: Parts, ends: dict[Stream, int], actor: str) -> None:
+async def _record(parts: Parts, going: dict[Stream, Write], ends: dict[Stream, int], actor: str) -> None:
     """A `Conflict` for a session that has come back to life."""
-    writes, erased = [], prepare(SessionErased(reason="retention"))
-    for stream, seq in ends.items():
+    writes, erased = list(going.values()), prepare(SessionErased(reason="retention"))
+    for stream in going:
         writes.append(write := Write(stream.key, await head_of(parts.store, stream.key), actor))
-        if write.expected != seq:
+        if write.expected != ends[stream]:
             raise Conflict(stream.key)
         write.add(erased)
     await parts.engine.commit(*writes)
-
-
-def _names(streams: Sequence[Stream]) -> list[SessionName]:
-    return [SessionName(stream.tenant, stream.id) for stream in streams]

@@ -63,7 +63,7 @@ async def import_file(
         with tempfile.TemporaryFile() as spool:
             await (importer := Importer(parts.store, opened, header_line, tenant_id, spool)).run()
     parts.engine.watch.announce_all()
-    await Eraser(parts, actor).finish([])  # The file may tell of erasures of what the store had.
+    await Eraser(parts, actor).finish()  # The file may tell of erasures of what the store had.
     return ImportReport(importer.sessions, importer.added, importer.skipped, [])
 
 

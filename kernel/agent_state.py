@@ -75,9 +75,13 @@ class AgentState:
         for change in list(self._unsaved.values()):
             self._change(change)
 
+    def notice_erasures(self, stored: Mapping[str, Any], erasures: int) -> None:
+        if self._erasures not in (None, erasures):
+            self.rebase(stored, erasures)
+
     def start_again(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
         """For an agent that moves to a session with the values `stored`."""
-        self._values, self._unsaved, self._erasures = dict(stored), {}, None
+        self._values, self._unsaved, self._erasures = dict(stored), {}, 0
         for key in stored.keys() - wanted.keys():
             self.delete(key)
         for key, value in wanted.items():
@@ -85,6 +89,11 @@ class AgentState:
                 self.set(key, value)
 
     def _change(self, change: Prepared) -> None:
+        if self._erasures:
+            from annalis.kernel.effects.scope import current_scope
+
+            if (scope := current_scope.get()) and scope.caller.state is self and scope.state.erasures < self._erasures:
+                return  # From a tool that has outlived its erased run.
         event = cast(StateChanged, change.data)
         if event.deleted:
             self._values.pop(event.key, None)

@@ -13,6 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from annalis.kernel import events as ev
+from annalis.kernel.accounting.report import CostReport
 from annalis.kernel.accounting.treasury import limits_key
 from annalis.kernel.approver import Approver
 from annalis.kernel.core.decide import decide
@@ -260,7 +261,9 @@ class Driver:
     def _check_claim(self, state: State) -> None:
         if self._holding and not (state.active and state.active.owner == self._turn.owner):
             if state.erasures != self._erasures:
-                raise AgentError(ErrorCode.ABORTED, f"Run {self._holding} was cancelled, because of an erasure.")
+                error = AgentError(ErrorCode.ABORTED, f"Run {self._holding} was cancelled, because of an erasure.")
+                error.costs = CostReport("unavailable")  # It is the run's outcome, and no fault.
+                raise error
             message = f"Run {self._holding} was taken over while this process stalled."
             raise AgentError(ErrorCode.RUN_SUPERSEDED, message)
 

@@ -187,12 +187,15 @@ class Engine:
             self.watch.announce(write.stream, write.head.seq)
 
     async def create_sessions(
-        self, sessions: Mapping[Stream, Sequence[ev.EventData | Prepared]], actor: str | None
+        self,
+        sessions: Mapping[Stream, Sequence[ev.EventData | Prepared]],
+        actor: str | None,
+        also: Sequence[Write] = (),
     ) -> None:
         """Store the first events of all of them, or raise `Conflict` for one that exists."""
         refuse_if_read_only(self.store)
         while True:
-            writes = []
+            writes = list(also)
             for stream, events in sessions.items():
                 draft = await self.journals.get(stream).draft(actor)
                 if draft.write.expected:

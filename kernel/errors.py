@@ -54,6 +54,10 @@ class ErrorCode(StrEnum):
     BUS_DIVERGED = "BUS_DIVERGED"
 
 
+UNREADABLE = (ErrorCode.STORE_CORRUPT, ErrorCode.ENCRYPTION_KEY)
+"""What is wrong with one session, and need not stop work on others."""
+
+
 class AgentError(Exception):
     """A failure. `code` is an `ErrorCode`, or the string that your own code raised it with."""
 

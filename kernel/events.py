@@ -661,7 +661,7 @@ class SessionEdited(EventData):
 class SessionErased(EventData):
     """The content of all earlier events is removed, and the session starts again empty.
 
-    With a `source`, that ancestor was erased: the fork loses only what it inherited, its summaries, and what
+    With a `source`, that ancestor was erased: the fork loses only what it inherited, its edits and summaries, and what
     middleware and side requests copied.
     """
 
@@ -722,6 +722,13 @@ class LogRestored(EventData):
     type = "log.restored"
     generation: int
     after_position: int
+
+
+class ForkNoted(EventData):
+    """A session was forked. This is in its stream of kind `forks`, which must not move while it is pruned."""
+
+    type = "log.fork_noted"
+    fork: str
 
 
 class KeySet(EventData):

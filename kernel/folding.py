@@ -11,7 +11,7 @@ from annalis.kernel.core.forking import inherited
 from annalis.kernel.core.state import Session, State
 from annalis.kernel.errors import AgentError
 from annalis.kernel.ids import parse_stream
-from annalis.kernel.log.chain import Head
+from annalis.kernel.log.chain import NEW_SALT_AFTER, Head
 from annalis.kernel.log.erasure import erasures_of
 from annalis.kernel.log.reading import Entry, corrupt, decode, decode_facts, row_at, stream_pages
 from annalis.kernel.log.record import Row, hash_of, salt_of
@@ -65,14 +65,14 @@ async def _fold(
             elif isinstance(event := entry.data, ev.SessionForked):
                 heritage = heritage or await _heritage(store, row)
                 state, size = inherited(heritage.state, event), heritage.size
+                state.view = None if heritage.lost_at else state.view
             elif isinstance(event, ev.SessionErased):
                 if event.source is not None and start.head.seq:
                     return await fold(store, stream, Folded.empty(stream), last, until)
                 evolve(state, event, None)
-                salt = b""
             elif not (heritage and row.position < heritage.lost_at):
                 evolve(state, event, entry.run_id)
-            salt, size = salt or salt_of(row.state), size + entry.size
+            salt, size = b"" if row.type in NEW_SALT_AFTER else salt or salt_of(row.state), size + entry.size
             if until and until(entry, state):
                 return Folded(state, Head(seq, hash_of(row.state), salt), size)
         hash_ = hash_of(rows[-1].state)

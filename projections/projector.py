@@ -151,6 +151,9 @@ class Projector:
                 emptied = [Statement(f"DELETE FROM {table}") for table in tables]
                 with suppress(MissingTable):
                     await self._store.transact([Statement(SAVE_CURSOR, [(name, -position)]), *emptied])
+        if await self._rows("SELECT 1 FROM projection__faults"):  # An exception may quote content.
+            await self._store.transact([Statement("DELETE FROM projection__faults")])
+        self._faults.clear()
         self.hear()
 
     async def status(self) -> list[ProjectionStatus]:

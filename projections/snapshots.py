@@ -20,7 +20,7 @@ from typing import ClassVar
 from pydantic import TypeAdapter
 
 from annalis.kernel.core.state import Session, State
-from annalis.kernel.errors import AgentError, ErrorCode
+from annalis.kernel.errors import UNREADABLE, AgentError
 from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import parse_stream
 from annalis.kernel.log.blobs import BLOB_LIMIT, blob_key, pieces
@@ -45,7 +45,6 @@ _FORGET = (
 )
 _ORDER = (*_FORGET, _RETIRE, _ADD_SEGMENT, _ADD_CORE)
 _NEWEST = "SELECT next_seq, core, core_check, due FROM {table}_cores WHERE stream=? ORDER BY next_seq DESC LIMIT 1"
-_ITS_OWN = (ErrorCode.STORE_CORRUPT, ErrorCode.ENCRYPTION_KEY)
 
 
 @dataclass
@@ -80,7 +79,7 @@ class Snapshots(Projection):
                 if parse_stream(stream).kind == "session":
                     changes += await _cut_segments(store, table, stream, seq, stream in erased)
             except AgentError as error:
-                if error.code not in _ITS_OWN:  # Whoever opens that session is told. Others go on.
+                if error.code not in UNREADABLE:  # Whoever opens that session is told. Others go on.
                     raise
         return sorted(changes, key=lambda change: _ORDER.index(change[0]))
 

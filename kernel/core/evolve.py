@@ -92,7 +92,7 @@ def _erased(state: State, event: ev.SessionErased, run_id: str) -> None:
     erasures = state.erasures + 1
     if event.source is None:
         vars(state).update(vars(State.of(Session(state.tenant_id, state.user_id))))
-    state.erasures = erasures
+    state.erasures, state.view = erasures, None
 
 
 def _receive(state: State, *messages: ChatMessage) -> None:

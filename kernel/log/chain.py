@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from annalis.kernel.events import SessionErased
+from annalis.kernel.events import SessionEdited, SessionErased
 from annalis.kernel.ids import checked_id
 from annalis.kernel.log.blobs import BLOB_LIMIT, set_aside
 from annalis.kernel.log.record import Prepared, Record, digest, link, new_salt
 from annalis.kernel.log.sealing import ContentKey
+
+NEW_SALT_AFTER = (SessionErased.type, SessionEdited.type)
+"""Earlier salts may be erased while later content stays."""
 
 
 class Head(NamedTuple):
@@ -57,8 +60,6 @@ class Write:
             if self._cipher or len(content) > BLOB_LIMIT:
                 content = set_aside(content, first_salt, self.blobs, self._cipher)
             content_digest = digest(salt + content)
-        elif type(data) is SessionErased:
-            first_salt = b""
         hash_ = link(previous, self._key, seq + 1, data.type.encode(), opening, content_digest)
         self.events.append((self.stream, seq + 1, data.type, Record(opening, content, salt, b"", hash_).join()))
-        self.head = Head(seq + 1, hash_, first_salt)
+        self.head = Head(seq + 1, hash_, b"" if data.type in NEW_SALT_AFTER else first_salt)

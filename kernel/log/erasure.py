@@ -1,11 +1,13 @@
 """Which content a `session.erased` event accounts for, and removing it from the stored rows."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from annalis.kernel import events as ev
+from annalis.kernel.errors import AgentError
 from annalis.kernel.log.blobs import referenced
 from annalis.kernel.log.reading import corrupt, decode_facts, stream_pages
 from annalis.kernel.log.record import Record, Row
@@ -13,7 +15,8 @@ from annalis.kernel.stores.port import Store
 
 ERASED = ev.SessionErased.type
 DERIVED = frozenset(
-    kind.type for kind in (ev.SessionCompacted, ev.CompactionFailed, ev.ModelRequested, ev.ModelConsulted)
+    kind.type
+    for kind in (ev.SessionEdited, ev.SessionCompacted, ev.CompactionFailed, ev.ModelRequested, ev.ModelConsulted)
 )
 """The events of a fork that may hold copies of what it inherited."""
 
@@ -51,15 +54,20 @@ class Removed(NamedTuple):
 
 
 async def erasures_of(store: Store, stream: str) -> list[Erasure]:
-    found: list[Erasure] = []
-    while rows := await store.read_stream(stream, found[-1].row.seq if found else 0, types=[ERASED]):
-        found += map(Erasure.of, rows)
+    """Those that can be read. `verify` names any other."""
+    found, after = [], 0
+    while rows := await store.read_stream(stream, after, types=[ERASED]):
+        for row in rows:
+            with suppress(AgentError):
+                found.append(Erasure.of(row))
+        after = rows[-1].seq
     return found
 
 
-async def wiped_at(store: Store, stream: str) -> int:
+async def wiped_at(store: Store, stream: str, before: int = sys.maxsize) -> int:
     """The `seq` of the stream's latest whole erasure, or 0."""
-    return max((each.row.seq for each in await erasures_of(store, stream) if each.is_whole), default=0)
+    wipes = [each.row.seq for each in await erasures_of(store, stream) if each.is_whole]
+    return max((seq for seq in wipes if seq < before), default=0)
 
 
 async def scrub(store: Store, stream: str, erasures: Sequence[Erasure]) -> Removed:
@@ -75,7 +83,7 @@ async def scrub(store: Store, stream: str, erasures: Sequence[Erasure]) -> Remov
             batch.add(doomed.pop()[0])
         rows = [row async for page in stream_pages(store, stream, min(batch) - 1, last) for row in page]
         await store.rewrite(stream, {row.seq: _emptied(row) for row in rows if row.seq in batch})
-        await asyncio.sleep(_PAUSE_SECONDS)
+        await asyncio.sleep(_PAUSE_SECONDS if doomed else 0)
     for name in blobs:
         await store.rewrite(stream, blobs={name: None})
     return removed

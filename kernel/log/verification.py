@@ -9,6 +9,7 @@ from annalis.kernel import events as ev
 from annalis.kernel.errors import AgentError
 from annalis.kernel.ids import parse_stream
 from annalis.kernel.log.blobs import BLOB_MARK, blob_key, referenced
+from annalis.kernel.log.chain import NEW_SALT_AFTER
 from annalis.kernel.log.chain_ends import ChainEnds, End
 from annalis.kernel.log.checkpoint import Checkpoint
 from annalis.kernel.log.erasure import DERIVED, ERASED, erasures_of
@@ -139,9 +140,10 @@ class Verifier:
                 elif type_ == ERASED:
                     if getattr(_facts(row), "source", None) is None:
                         own_erased, self._unfinished = 0, self._unfinished + bool(first_salt)
-                    erased, first_salt = own_erased, b""
+                    erased = own_erased
                 elif type_ == _FORKED:
                     await self._check_parent(row)
+                first_salt = b"" if type_ in NEW_SALT_AFTER else first_salt
                 ends[stream] = _new(End, (seq, hash_, first_salt, key, erased, own_erased))
                 self._streams += seq == 1
                 hashes.append(hash_)

@@ -9,6 +9,7 @@ from cyclopts import Parameter
 
 from annalis import Event, Runtime
 from annalis.history import no_session
+from annalis.kernel.ids import Stream
 from annalis.projections.runs import RunStatus
 from annalis.services.cli.output import Json, listing, one_line
 from annalis.services.cli.target import DEFAULT, Target
@@ -76,10 +77,9 @@ async def events(
 
 async def require_session(runtime: Runtime, session: str | None, target: Target) -> None:
     """If a session is named, it must exist: a mistyped one should not look like an empty one."""
-    if session is not None:
-        async with aclosing(runtime.events(session, tenant_id=target.tenant_id)) as found:
-            if await anext(found, None) is None:
-                raise no_session(session, target.tenant_id)
+    store = (await runtime._parts()).store
+    if session is not None and not await store.last_row(Stream.session(session, target.tenant_id).key):
+        raise no_session(session, target.tenant_id)
 
 
 def _event_line(event: Event) -> str:

@@ -94,6 +94,8 @@ def _tell(done: ErasureReport, verb: str, json: bool) -> Exit:
     text += f" Disk space returned: {done.bytes_returned:,} bytes." * (verb == "Erased")
     text += f" {len(done.forks):,} fork(s) lost what they inherited." * bool(done.forks)
     text += f" {len(done.kept):,} stay, for an open run, an unknown outcome or a newer fork." * bool(done.kept)
+    if done.ancestors:
+        text += f" What it inherited is still in {', '.join(repr(each.id) for each in done.ancestors)}."
     report(done, text, json)
     if done.nats == "pending":
         complain(

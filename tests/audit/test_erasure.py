@@ -10,6 +10,7 @@ import pytest
 from annalis import (
     Agent,
     AgentError,
+    AgentState,
     HitlInterrupt,
     InvalidInput,
     ModelCompletion,
@@ -19,7 +20,9 @@ from annalis import (
     ToolContext,
     tool,
 )
-from tests.audit.logs import CANARY, KEY, held, parrot, talk
+from annalis.kernel.events import SessionErased
+from annalis.kernel.ids import Stream
+from tests.audit.logs import CANARY, KEY, held, parrot, rows, talk
 from tests.stage import USAGE, Crash, Gate, Model, call, events, fails, recording, said, sql, types
 
 
@@ -152,14 +155,15 @@ async def test_a_live_run_is_cancelled_without_waiting_and_its_late_words_are_dr
     assert is_gone(store_url)
     with fails("ABORTED", "erasure"):
         await run
+    agent.options.model.steps = ["hello"]
+    await agent.run("a new start")
     go_on.set()
     async for late in runtime.events(types="tool.returned", follow=True):
         assert late.data.output is None
         break
-    agent.options.model.steps = ["hello"]
-    await agent.run("a new start")
+    await agent.run("and more")
     assert is_gone(store_url) and refusals == ["SESSION_ERASED"] and agent.state.get() == {}
-    assert [run.status for run in await runtime.runs.list()] == ["completed", "cancelled"]
+    assert [run.status for run in await runtime.runs.list()] == ["completed", "completed", "cancelled"]
 
 
 async def test_a_reply_that_arrives_after_the_erasure_is_billed_and_not_kept(runtime, elsewhere, store_url):
@@ -319,3 +323,76 @@ async def test_rows_that_hold_content_never_change_pages(runtime, store_path, st
     for session in "ab":
         await runtime.sessions.erase(session)
     assert places() == before and len(before) > 50
+
+
+@pytest.mark.parametrize("trouble", ["damage", "key"])
+async def test_an_unreadable_fork_with_an_open_run_holds_up_no_erasure(store_url, trouble):
+    async with Runtime(store_url, encryption_key=KEY if trouble == "key" else None) as owner:
+        await talk(owner, "s", CANARY)
+        agent = Agent(model=Model(call("pay")), tools=[recording("pay", [], requires_approval=True)], runtime=owner)
+        with pytest.raises(HitlInterrupt):
+            await agent.run(CANARY, session_id=await owner.sessions.fork("s", new_id="f"))
+    if trouble == "damage":
+        sql(
+            store_url,
+            "UPDATE stored_events SET state=? WHERE originator_id='default.session.f' AND topic='step.started'",
+            b"x",
+        )
+    async with Runtime(store_url) as eraser:
+        assert [each.id for each in (await eraser.sessions.erase("s")).forks] == ["f"]
+        assert await eraser.approvals.list_pending() == [] and (await eraser.runs.list("f"))[0].status == "cancelled"
+        await eraser.sessions.erase("f")
+    assert is_gone(store_url) and not [row for row in rows(store_url) if b'"salt"' in row[4]]
+
+
+async def test_a_fork_that_compacts_before_it_hears_of_the_erasure_keeps_valid_requests(runtime):
+    await talk(runtime, "s", CANARY, turns=5)
+    await talk(runtime, fork := await runtime.sessions.fork("s"), "own")
+    engine = (await runtime._parts()).engine
+    await engine.journals.get(Stream.session("s", "default")).append(lambda draft: draft.add(None, SessionErased()))
+    await summarising(runtime).run("meanwhile", session_id=fork)
+
+    await runtime.sessions.erase("s")
+    await (agent := parrot(runtime)).run("new", session_id=fork)
+    assert [each.text for each in agent.options.model.requests[0] if each.role == "user"] == ["own", "meanwhile", "new"]
+
+
+@pytest.mark.parametrize("way", ["branch", "snapshot after", "snapshot of a fork", "edit"])
+async def test_an_agent_object_brings_no_erased_state_back(runtime, store_url, way):
+    agent = parrot(runtime, state=AgentState())
+    await agent.run(CANARY)
+    original, snapshot = agent.session_id, None
+    if way == "edit":
+        await agent.edit_message(1, f"{CANARY} " * 30_000)
+        await agent.run("x" * 300_000)
+    elif way != "snapshot after":
+        agent = await agent.branch()
+        snapshot = agent.take_snapshot()
+
+    await runtime.sessions.erase(original)
+    if way.startswith("snapshot"):
+        await agent.load_snapshot(snapshot or agent.take_snapshot())
+    agent.options.model.steps = ["hello"]
+    await agent.run("again")
+    assert is_gone(store_url) and await runtime.verify()
+
+
+async def test_erasing_a_fork_names_the_sessions_that_still_hold_its_start(runtime):
+    await talk(runtime, "s", "x")
+    await runtime.sessions.fork(await runtime.sessions.fork("s", new_id="f"), new_id="g")
+    assert [each.id for each in (await runtime.sessions.erase("g")).ancestors] == ["f", "s"]
+
+
+async def test_a_projections_fault_and_a_repeated_append_bring_nothing_back(store_url):
+    class Numbers(Texts):
+        def apply(self, event):
+            int(event.data["text"])
+
+    async with Runtime(store_url, projections=[Numbers]) as runtime:
+        await talk(runtime, "s", CANARY)
+        with fails("PROJECTION_FAILED", CANARY):
+            await runtime.projections.query(Numbers, "SELECT 1")
+        for _ in range(2):
+            await runtime.sessions.append("s", [{"role": "user", "content": CANARY}], request_id="once")
+            await runtime.sessions.erase("s")
+        assert is_gone(store_url) and (await types(runtime, "s")).count("session.appended") == 1

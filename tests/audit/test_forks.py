@@ -3,10 +3,12 @@ import pytest
 from annalis import (
     Agent,
     AgentError,
+    AgentState,
     HitlInterrupt,
     InvalidInput,
     Middleware,
     Runtime,
+    SessionManager,
     SlidingWindowConversationManager,
 )
 from tests.audit.logs import parrot, rows, talk
@@ -36,7 +38,7 @@ async def test_a_fork_copies_nothing(runtime, store_url):
     await talk(runtime, "s", "a rare phrase " + "x" * 300_000, turns=3)
     before = rows(store_url)
     fork = await runtime.sessions.fork("s")
-    *same, (*_, state) = rows(store_url)
+    *same, _, (*_, state) = rows(store_url)
     assert (
         same == before
         and len(state) < 300
@@ -182,3 +184,19 @@ async def test_loading_a_snapshot_takes_an_agent_back(runtime):
     assert agent.messages == snapshot.messages and agent.state.get() == {"last": "one"}
     await agent.load_snapshot(empty)
     assert len((await agent.run("fresh")).messages) == 5
+
+
+async def test_a_snapshot_of_a_session_from_before_a_restart(runtime, elsewhere):
+    await talk(runtime, "s", "one")
+    agent = parrot(elsewhere, session_manager=SessionManager("s"))
+    snapshot = agent.take_snapshot()
+    await agent.run("two")
+    await agent.load_snapshot(snapshot)
+    assert len(agent.messages) == 5 and agent.state.get() == {"last": "one"}
+
+
+async def test_a_branch_gives_other_sessions_nothing_of_its_parents(runtime):
+    agent = parrot(runtime, state=AgentState({"plan": "free"}))
+    await agent.run("ann's card")
+    await (await agent.branch("b", {"model": Model()})).run("x", session_id="bobs", user_id="bob")
+    assert (await runtime.sessions.at("bobs")).state == {"plan": "free"}

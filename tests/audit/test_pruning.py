@@ -81,19 +81,20 @@ async def test_open_runs_unknown_outcomes_and_what_they_inherit_stay(runtime):
     assert len(await runtime.approvals.list_pending()) == 1 and len(await said(runtime, "waiting")) == 6
 
 
-async def test_a_session_that_wakes_during_the_prune_stays(runtime, elsewhere):
+@pytest.mark.parametrize("forked", [False, True])
+async def test_a_session_that_wakes_or_is_forked_during_the_prune_stays(runtime, elsewhere, forked):
     for session in "ab":
         await talk(runtime, session, "x")
     store = (await runtime._parts()).store
 
     async def overtaken(writes, append=store.append):
         store.append = append
-        await talk(elsewhere, "a", "back again")
+        await talk(elsewhere, await elsewhere.sessions.fork("a", new_id="f") if forked else "a", "back again")
         await append(writes)
 
     store.append = overtaken
     done = await runtime.sessions.prune(AT_ONCE)
-    assert (ids(done.sessions), ids(done.kept), len(await said(runtime, "a"))) == (["b"], ["a"], 8)
+    assert (ids(done.sessions), ids(done.kept), len(await said(runtime, "f" if forked else "a"))) == (["b"], ["a"], 8)
 
 
 async def test_another_process_appends_all_through_a_prune(runtime, store_url):
