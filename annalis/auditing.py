@@ -22,6 +22,10 @@ OnProgress = Callable[[int, int], None]
 """Takes how much is done, and how much there is in all."""
 
 
+_BEFORE_ANY = -(2**63)
+"""Sessions are read by `seq`, so a row that was put ahead of position 1 would count for them."""
+
+
 class Scan:
     """Whole streams as of one moment: a tenant's, every tenant's, or a session with those that it was forked from."""
 
@@ -35,7 +39,7 @@ class Scan:
 
     async def __aiter__(self) -> AsyncIterator[list[Row]]:
         store, end = self._store, await self._store.last_position()
-        async for rows in selected_pages(store, self._selection, 0, end):
+        async for rows in selected_pages(store, self._selection, _BEFORE_ANY, end):
             for first in [row for row in rows if row.seq == 1] if self._absent else ():
                 for ancestor in reversed(await ancestors_of(store, first)):
                     async for earlier in stream_pages(store, ancestor):

@@ -1,6 +1,7 @@
 """Exporting to a file, verifying one, and importing one."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,6 +23,9 @@ from annalis.wiring import Wiring
 File = str | os.PathLike[str] | IO[bytes]
 
 
+_NO_HEADER = "Line 1 is not the start of an Annalis export in UTF-8."
+
+
 async def export(store: Store, file: File, scan: Scan) -> int:
     with _writing(file) as opened:
         if not (report := await ExportWriter(store, opened).write(scan)):
@@ -37,7 +41,7 @@ async def verify_export(
         return against
     with _reading(file) as opened:
         if not (header_line := read_header(opened)[0]):
-            return VerifyReport(0, 0, problem="Line 1 is not the start of an Annalis export in UTF-8.")
+            return VerifyReport(0, 0, problem=_NO_HEADER)
         return await ExportReader(opened, header_line, against).read()
 
 
@@ -47,6 +51,8 @@ async def import_file(
     with _reading(file) as opened:
         header_line, start = read_header(opened)
         if not header_line:
+            if re.search(rb'^\W*annalis_export"|^\W*stream"\s*:\s*"[^"]+\.session\.', start.replace(b"\0", b"")[:200]):
+                raise AgentError(ErrorCode.STORE_CORRUPT, f"{_NO_HEADER} Nothing was imported.")
             from annalis.chats import MAX_BYTES, import_chats
 
             if not (is_path := isinstance(file, str | os.PathLike)) and session_id is None:

@@ -108,11 +108,14 @@ class Projector:
     async def wrong_rows(self, name: str) -> int:
         """Fold the log into a temporary table, as far as the live one has come, and count the rows that differ."""
         live = Copy.live(self.projections[name])
-        if (position := await self._position(live)) is None:
-            return 0
+        try:
+            if (position := await self._position(live)) is None:
+                return 0
+        except ValueError:
+            return 1
         if position > await self._store.last_position():
             return 1
-        await self._store.transact((fresh := live.private).reset(await self._position(fresh)))
+        fresh = live.private
         pairs = [*zip(live.tables, fresh.tables, strict=True)]
         counts = [
             *(f"(SELECT count(*) FROM (SELECT * FROM {a} EXCEPT SELECT * FROM {b}) AS extra)" for a, b in pairs),
@@ -121,12 +124,13 @@ class Projector:
         ]
         # One statement sees the live table and its cursor at one moment.
         select = f"SELECT notification_id, {', '.join(counts)} FROM tracking WHERE application_name=?"
-        for _ in range(_COMPARISONS):
+        for attempt in range(_COMPARISONS):
+            if (reached := await self._position(fresh)) is None or reached > max(position, 0) or not attempt:
+                await self._store.transact(fresh.reset(reached))
             await self._catch_up(fresh, position)
-            for now, *wrong in await self._rows(select, live.cursor_name):
-                if now == await self._position(fresh) or now <= 0:
-                    return int(max(wrong)) if now > 0 else 0
-                position = now
+            for position, *wrong in await self._rows(select, live.cursor_name):
+                if max(position, 0) == await self._position(fresh):
+                    return int(max(wrong))
         message = (
             f"The projection {name!r} changes faster than it can be compared. Verify a backup, or stop the writers."
         )

@@ -92,7 +92,7 @@ def read_header(file: IO[bytes]) -> tuple[int, bytes]:
 class ExportReader(Verifier):
     """It takes over behind the header. A row's `position` is its line."""
 
-    place = "line"
+    place, absent = "line", "missing or out of order"
 
     def __init__(self, file: IO[bytes], header_line: int, checkpoint: Checkpoint | None = None) -> None:
         super().__init__(checkpoint)

@@ -7,7 +7,7 @@ from hashlib import sha256
 
 from annalis.kernel import events as ev
 from annalis.kernel.errors import AgentError
-from annalis.kernel.ids import parse_stream
+from annalis.kernel.ids import encode_token, parse_stream
 from annalis.kernel.log.blobs import BLOB_MARK, blob_key, referenced
 from annalis.kernel.log.chain import NEW_SALT_AFTER
 from annalis.kernel.log.chain_ends import ChainEnds, End
@@ -77,11 +77,13 @@ class VerifyReport:
 class Verifier:
     """It checks whole streams, whose rows it is given in commit order. Its hooks look up what the rows do not hold."""
 
-    place = "position"
+    place, absent = "position", "missing"
 
     def __init__(self, checkpoint: Checkpoint | None = None) -> None:
         self._checkpoint, self._ends, self._digest = checkpoint, ChainEnds(), sha256()
         self._events = self._streams = self._unfinished = 0
+        self._covered, self._covered_digest = 0, sha256()
+        """The events so far that the checkpoint is of."""
         self._good_blobs: set[str] = set()
         self._mismatch: str | None = None
 
@@ -97,7 +99,8 @@ class Verifier:
                 found = await self.unaccounted(stream, end, cut_short=broken is not None)
                 broken = min(filter(None, (broken, found)), key=lambda each: each.position, default=None)
         problem = broken.told(self.place) if broken else self._against_checkpoint()
-        return VerifyReport(self._events, self._streams, broken, problem, self._digest_so_far(), self._unfinished)
+        summary = encoded(self._digest.digest()).decode()
+        return VerifyReport(self._events, self._streams, broken, problem, summary, self._unfinished)
 
     async def blob(self, row: Row, name: str) -> bytes | None:
         raise NotImplementedError
@@ -116,6 +119,8 @@ class Verifier:
         return False
 
     async def _check(self, rows: list[Row]) -> BrokenEvent | None:
+        if (first := min(rows)).position < 1:
+            return BrokenEvent.at(first.stream, first.seq, first.position, "it was put ahead of the log's start")
         ends, hashes = self._ends, list[bytes]()
         try:
             for row in rows:
@@ -136,7 +141,9 @@ class Verifier:
                     if BLOB_MARK in content[:10]:
                         key = await self._check_blobs(row, referenced(content), first_salt, key)
                 elif kept_digest:
-                    erased, own_erased = erased or seq, own_erased or seq * (type_ not in DERIVED)
+                    erased = erased or seq
+                    if type_ not in DERIVED:
+                        own_erased = own_erased or seq
                 elif type_ == ERASED:
                     if getattr(_facts(row), "source", None) is None:
                         own_erased, self._unfinished = 0, self._unfinished + bool(first_salt)
@@ -156,7 +163,7 @@ class Verifier:
     async def _out_of_place(self, row: Row, expected: int) -> BrokenEvent:
         if type(row.seq) is not int or row.seq < expected:
             return BrokenEvent.at(row.stream, row.seq, row.position, f"it was put in the place of event {expected}")
-        what = "out of order" if await self.lookup(row.stream, expected) else "missing"
+        what = "out of order" if await self.lookup(row.stream, expected) else self.absent
         return BrokenEvent.at(
             row.stream, expected, row.position, f"it is {what}, and event {row.seq} stands in its place"
         )
@@ -185,15 +192,18 @@ class Verifier:
                 raise ValueError(f"event {forked.at} of its parent {forked.parent!r} is missing or changed")
 
     def _count(self, rows: list[Row], hashes: list[bytes]) -> None:
-        wanted = self._checkpoint.events - self._events if self._checkpoint else 0
         self._events += len(hashes)
-        if self._checkpoint and 0 < wanted <= len(hashes):
-            self._digest.update(b"".join(hashes[:wanted]))
-            self._mismatch, hashes = self.mismatch(self._checkpoint, rows[wanted - 1]), hashes[wanted:]
         self._digest.update(b"".join(hashes))
+        if (checkpoint := self._checkpoint) and (wanted := checkpoint.events - self._covered):
+            start = "" if checkpoint.tenant_id is None else f"{encode_token(checkpoint.tenant_id)}."
+            its = [row for row in rows[: len(hashes)] if row.stream.startswith(start)][:wanted]
+            self._covered += len(its)
+            self._covered_digest.update(b"".join([hash_of(row.state) for row in its]))
+            if len(its) == wanted:
+                self._mismatch = self.mismatch(checkpoint, its[-1])
 
     def mismatch(self, checkpoint: Checkpoint, last: Row) -> str | None:
-        if self._digest_so_far() == checkpoint.digest:
+        if encoded(self._covered_digest.digest()).decode() == checkpoint.digest:
             return None
         return f"its first {checkpoint.events:,} events are others, so some were removed, added, moved or rewritten"
 
@@ -201,12 +211,9 @@ class Verifier:
         if (checkpoint := self._checkpoint) is None:
             return None
         cause = self._mismatch
-        if self._events < checkpoint.events:
-            cause = f"it has {self._events:,} of {checkpoint.events:,} events, so a tail was cut or a session dropped"
+        if self._covered < checkpoint.events:
+            cause = f"it has {self._covered:,} of {checkpoint.events:,} events, so a tail was cut or a session dropped"
         return cause and f"The log does not match the checkpoint of {checkpoint.time:%F %T %Z}: {cause}."
-
-    def _digest_so_far(self) -> str:
-        return encoded(self._digest.digest()).decode()
 
 
 class StoreVerifier(Verifier):

@@ -41,7 +41,10 @@ from annalis.kernel.stores.sqlite_fork import keep_from_children
 from annalis.kernel.stores.sqlite_recorder import SQLiteLogRecorder
 from annalis.kernel.stores.sqlite_writer import SQLiteWriter
 
-_SELECT = "SELECT rowid, originator_id, originator_version, topic, CAST(state AS BLOB) FROM stored_events"
+_SELECT = (
+    "SELECT rowid, iif(typeof(originator_id)='text', originator_id, '?'), originator_version,"
+    " iif(typeof(topic)='text', topic, '?'), CAST(state AS BLOB) FROM stored_events"
+)
 _NOW = "((julianday('now') - 2440587.5) * 86400)"
 _MISTAKES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_READONLY)
 _as_row = partial(tuple.__new__, Row)

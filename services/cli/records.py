@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from annalis import InvalidInput, verify_export
+from annalis import Checkpoint, InvalidInput, verify_export
 from annalis.kernel.actors import actor_or_user
 from annalis.services.cli.listings import require_session
 from annalis.services.cli.output import Exit, Json, note, progress_bar, report
@@ -38,23 +38,27 @@ async def verify(
     file
         Check this export, and no store.
     """
+    against = checkpoint and Checkpoint.load(checkpoint)
+    whose = "every tenant" if not against or against.tenant_id is None else f"the tenant {against.tenant_id!r}"
+    if against and target.tenant not in (None, against.tenant_id):
+        raise InvalidInput(f"The checkpoint is of {whose}. Leave out --tenant.")
     if file:
         if session is not None or derived or target.tenant is not None:
             raise InvalidInput("--file checks the whole export. It takes no SESSION, --tenant or --derived.")
-        found = await verify_export(file, checkpoint=checkpoint, public_key=public_key)
+        found = await verify_export(file, checkpoint=against, public_key=public_key)
     else:
         async with target.reading() as runtime:
             with progress_bar("Verifying") as on_progress:
                 found = await runtime.verify(
                     session,
-                    checkpoint=checkpoint,
+                    checkpoint=against,
                     public_key=public_key,
                     derived=derived,
                     tenant_id=target.tenants(session),
                     on_progress=on_progress,
                 )
     signature = "Its signature holds." if public_key else "No signature was checked: that takes --public-key."
-    matches = f" They match the checkpoint. {signature}" * bool(found and checkpoint)
+    matches = f" They match the checkpoint of {whose}. {signature}" * bool(found and checkpoint)
     agree = " Snapshots and projections agree with them." * bool(found and derived)
     report({"ok": found.ok, **asdict(found)}, f"{found}{matches}{agree}", json)
     return Exit.DONE if found else Exit.FAILED

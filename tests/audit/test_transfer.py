@@ -107,6 +107,9 @@ async def test_a_damaged_file_is_refused_with_its_line_and_nothing_is_imported(s
     assert rows(store_url) == [] and b"xxxx" not in held(store_url)
     with fails("STORE_CORRUPT", "follows the export's last line"):
         await runtime.import_file(io.BytesIO(b"".join(lines * 2)))
+    for unrecognisable in (b"".join(lines[1:]), b"".join(lines).decode().encode("utf-16")):
+        with fails("STORE_CORRUPT", "Line 1 is not"):
+            await runtime.import_file(io.BytesIO(unrecognisable))
     with fails("STORE_NEWER"):
         await runtime.import_file(io.BytesIO(b'{"annalis_export":2}\n'))
 

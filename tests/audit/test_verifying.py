@@ -73,7 +73,12 @@ async def test_any_single_change_to_the_stored_rows_is_found(runtime, store_url,
     elif kind == "insert":
         old, new = (
             [],
-            [row._replace(position=999, seq=max(each.seq for each in stored if each.stream == row.stream) + 1)],
+            [
+                row._replace(
+                    position=data.draw(st.sampled_from([999, 0, -7])),
+                    seq=max(each.seq for each in stored if each.stream == row.stream) + 1,
+                )
+            ],
         )
     elif kind != "delete":
         edits = {"seq": lambda: {"seq": row.seq + 100}, "move": lambda: {"position": 999}}
@@ -170,7 +175,9 @@ async def test_a_checkpoint_holds_as_the_log_grows_and_may_keep_to_a_tenant(runt
     await talk(runtime, "a", "x")
     assert (empty.events, whole.events) == (0, 2 * acme.events)
     for checkpoint in (empty, whole, acme):
+        await runtime.export(file := io.BytesIO(), tenant_id=ALL_TENANTS)
         assert await runtime.verify(checkpoint=checkpoint)
+        assert await verify_export(io.BytesIO(file.getvalue()), checkpoint=checkpoint)
     with pytest.raises(InvalidInput):
         await runtime.verify("a", checkpoint=whole)
 
@@ -209,6 +216,7 @@ async def test_a_fork_shows_that_its_parent_was_rewritten(runtime, elsewhere, st
         ("UPDATE projection_ledger SET micros=0", "ledger"),
         ("UPDATE projection_ledger_totals SET micros=0", "ledger"),
         ("DELETE FROM projection_runs", "runs"),
+        ("UPDATE tracking SET notification_id=0 WHERE application_name LIKE 'projection_ledger%'", "ledger"),
         ("UPDATE projection_sessions SET user_id='mallory'", "sessions"),
         ("UPDATE tracking SET notification_id=9999 WHERE application_name LIKE 'projection_work%'", "work"),
         ("UPDATE projection_snapshots SET messages_check=1", "snapshots"),
@@ -255,3 +263,10 @@ async def test_a_row_is_never_code_neither_when_loaded_nor_when_moved(runtime, e
                 await attempt
         assert not await verify_export(io.BytesIO(file.getvalue()))
     assert not (tmp_path / "ran").exists() and "antigravity" not in sys.modules
+
+
+@pytest.mark.parametrize("column", ["topic", "originator_id"])
+async def test_a_column_of_another_type_is_a_change(runtime, store_path, column):
+    await talk(runtime, "s", "x")
+    sql(store_path, f"UPDATE stored_events SET {column}=CAST({column} AS BLOB) WHERE rowid=4")
+    assert (await runtime.verify(tenant_id=ALL_TENANTS)).broken.position == 4
