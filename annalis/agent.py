@@ -28,6 +28,7 @@ from annalis.kernel.messages import ChatMessage, Input, checked_content, checked
 from annalis.kernel.progress import Audience
 from annalis.kernel.stores.port import Conflict
 from annalis.kernel.tools import Tool
+from annalis.kernel.tracing import UNTRACED
 from annalis.options import AgentOptions, ResumeOptions, RunOptions, SessionManager
 from annalis.own_session import AgentSnapshot, OwnSession
 from annalis.result import AgentResult
@@ -188,18 +189,21 @@ class Agent:
         )
         opening = Opening(prepare(started, "The input"), on_busy, notes)
         self._note(stream, "run", content if isinstance(content, str) else None)
-        while not (
-            found := given_id is not None
-            and await self.runtime.runs._find(checked_id("run_id", given_id), stream.tenant)
-        ):
-            try:
-                if joined := await self._join(stream, opening, given_id):
-                    return await self._drive(stream, joined, options, audience)
-                return await self._drive(stream, given_id or mint("run"), options, audience, opening, bool(given_id))
-            except Conflict:
-                continue  # Another caller took the id first, so this is that caller's run.
-        session_id, run_id = same_session(found, options.get("session_id"))
-        return await self._drive(stream._replace(id=session_id), run_id, options, audience)
+        with audience.trace.calling() if audience.trace else UNTRACED:
+            while not (
+                found := given_id is not None
+                and await self.runtime.runs._find(checked_id("run_id", given_id), stream.tenant)
+            ):
+                try:
+                    if joined := await self._join(stream, opening, given_id):
+                        return await self._drive(stream, joined, options, audience)
+                    return await self._drive(
+                        stream, given_id or mint("run"), options, audience, opening, bool(given_id)
+                    )
+                except Conflict:
+                    continue  # Another caller took the id first, so this is that caller's run.
+            session_id, run_id = same_session(found, options.get("session_id"))
+            return await self._drive(stream._replace(id=session_id), run_id, options, audience)
 
     async def _join(self, stream: Stream, opening: Opening, given_id: str | None) -> str | None:
         """The open run, if the input was added to that."""

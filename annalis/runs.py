@@ -18,12 +18,12 @@ from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id, is_m
 from annalis.kernel.log.record import prepare
 from annalis.kernel.messages import Input, checked_content
 from annalis.kernel.stores.port import Conflict
+from annalis.kernel.tracing import current_traceparent, span
 from annalis.kernel.verdict import pending_call
 from annalis.projections.inbox import UncertainCalls
 from annalis.projections.projection import newest_first, where
 from annalis.projections.runs import RunInfo, RunList, RunStatus
 from annalis.result import AgentResult
-from annalis.telemetry import current_traceparent
 from annalis.wiring import Wiring
 
 
@@ -54,23 +54,25 @@ class Runs:
             current_scope.get(),
         )
         (content,), notes = await redacted(self._parts, stream, [checked_content(input)])
-        queued = RunQueued(
-            agent=checked_id("agent_name", agent_name),
-            user_id=None if user_id is None else checked_id("user_id", user_id),
-            mode="plan" if outer and outer.run.mode == "plan" else chosen("run_mode", run_mode, RunMode),
-            deadline=moment_of(deadline),
-            submitted=True,
-            traceparent=current_traceparent(),
-            input=content,
-        )
-        opening, engine = (
-            Opening(prepare(queued, "The input"), chosen("on_busy", on_busy, OnBusy), notes),
-            (await self._parts()).engine,
-        )
-        while not (found := run_id is not None and await self._find(checked_id("run_id", run_id), tenant_id)):
-            with suppress(Conflict):  # Another caller took the id first.
-                return str(await engine.submit(stream, run_id or mint("run"), opening, actor, bool(run_id)))
-        return same_session(found, session_id)[1]
+        about = {"gen_ai.agent.name": checked_id("agent_name", agent_name), "gen_ai.conversation.id": stream.id}
+        with span(f"submit {agent_name}", "PRODUCER", about | {"annalis.tenant.id": stream.tenant}):
+            queued = RunQueued(
+                agent=agent_name,
+                user_id=None if user_id is None else checked_id("user_id", user_id),
+                mode="plan" if outer and outer.run.mode == "plan" else chosen("run_mode", run_mode, RunMode),
+                deadline=moment_of(deadline),
+                submitted=True,
+                traceparent=current_traceparent(),
+                input=content,
+            )
+            opening, engine = (
+                Opening(prepare(queued, "The input"), chosen("on_busy", on_busy, OnBusy), notes),
+                (await self._parts()).engine,
+            )
+            while not (found := run_id is not None and await self._find(checked_id("run_id", run_id), tenant_id)):
+                with suppress(Conflict):  # Another caller took the id first.
+                    return str(await engine.submit(stream, run_id or mint("run"), opening, actor, bool(run_id)))
+            return same_session(found, session_id)[1]
 
     async def release(self, run_id: str, *, actor: str | None = None, tenant_id: str = DEFAULT_TENANT) -> None:
         """Let a run go on that is held after crashes or a restore, or have its budget checked again."""

@@ -17,6 +17,7 @@ from annalis.bus.line import PAUSE_SECONDS, Dialler, Line, Outage, Unanswered
 from annalis.bus.reader import Reader, Start, as_event, find_start
 from annalis.bus.roster import Member, Pulse, Roster
 from annalis.bus.shelf import Shelf
+from annalis.bus.tracing import handling
 from annalis.kernel.errors import AgentError, ErrorCode, describe
 from annalis.kernel.ids import mint
 from annalis.kernel.log.reading import Event
@@ -224,10 +225,11 @@ class Instance:
     async def _call(self, event: Event, lane: Lane) -> Exception | None:
         seconds = self._terms.timeout_seconds
         try:
-            if isinstance(self._handler, exactly_once):
-                await self._handler.handle(event, self._key, lane.share, self._log, lane.backlog[0].cursor, seconds)
-            elif (result := self._handler(event)) is not None:
-                await finished(result, seconds)
+            with handling(self._terms.name, event):
+                if isinstance(self._handler, exactly_once):
+                    await self._handler.handle(event, self._key, lane.share, self._log, lane.backlog[0].cursor, seconds)
+                elif (result := self._handler(event)) is not None:
+                    await finished(result, seconds)
         except Hindrance:
             raise
         except Exception as error:

@@ -95,12 +95,13 @@ class Driver:
                         self._stale = True
                         self.dismiss("Its event loop shut down.")
         except BaseException as error:
+            self._fatal = error
             await self._give_up(error)
             raise
         finally:
             self._gone = True
             if trace := self._caller.audience.trace:
-                trace.end()
+                trace.end(self._fatal)
             if self._approver:
                 self._approver.attend(())
             self._engine.owners.leave(self._turn.owner)
@@ -157,7 +158,7 @@ class Driver:
             if self._holding:
                 self._caller.state.rebase(draft.state.values, draft.state.erasures)
         if trace := self._caller.audience.trace:
-            trace.committed(draft)
+            trace.committed(draft.events, draft.state)
         if self._caller.audience.present:
             narrate(draft, self._caller.audience)
         for effect in effects if run else ():

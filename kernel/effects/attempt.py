@@ -45,6 +45,8 @@ class Attempt:
             if not getattr(provider, "validates", False) and (capabilities := capabilities_of(provider)):
                 validate_model_request(options, capabilities, model=self._model)
             sent = True
+            if trace := scope.caller.audience.trace:
+                options = trace.timed(self.id, options)
             with scope.traced(self.id):
                 request = provider.complete(options)
                 reply = await (_watched(tab, request) if tab.standings else request)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +25,7 @@ from annalis.kernel.middleware import Chain
 from annalis.kernel.models import ModelProvider
 from annalis.kernel.policy import ExecutionPolicy
 from annalis.kernel.progress import Audience, Progress
+from annalis.kernel.tracing import UNTRACED
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +114,7 @@ class Scope(NamedTuple):
 
     def traced(self, part: str | None) -> AbstractContextManager[object]:
         trace = self.caller.audience.trace
-        return trace.inside(self.run.id, part) if trace else _UNTRACED
+        return trace.inside(self.run.id, part) if trace else UNTRACED
 
     async def ready(self, delayed: bool = False) -> None:
         """The last look before an effect. Hooks see what leads up to it first, which may take any time."""
@@ -122,8 +123,6 @@ class Scope(NamedTuple):
         if self.recorder.stopping:
             raise asyncio.CancelledError
 
-
-_UNTRACED = nullcontext()
 
 current_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 """Of the effect that the running code is part of."""

@@ -20,6 +20,7 @@ from annalis.services.cli import (
     spending,
     stack,
     status,
+    tracing,
     upkeep,
     web,
 )
@@ -59,7 +60,7 @@ for command in (
         decisions.cancel,
         decisions.reconcile,
     ),
-    *(listings.sessions, listings.runs, listings.events, replaying.replay),
+    *(listings.sessions, listings.runs, listings.events, replaying.replay, tracing.trace),
     *(records.fork, records.verify, records.checkpoint, records.export, records.import_),
     *(privacy.erase, privacy.prune, privacy.rotate_key),
     *(upkeep.rebuild, upkeep.relay),
