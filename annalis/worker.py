@@ -83,6 +83,7 @@ class Worker:
     async def __aenter__(self) -> Self:
         refuse_if_read_only((await self._runtime._parts()).store)
         self._running = asyncio.create_task(self.run())
+        self._running.add_done_callback(_report_death)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -102,7 +103,7 @@ class Worker:
         helpers += map(asyncio.create_task, jobs)
         try:
             with parts.engine.watch.listening(ANY_STREAM, self._hear):
-                await next(asyncio.as_completed(helpers[-2:]))
+                await next(asyncio.as_completed(helpers))
         finally:
             self._stopping = True
             for helper in helpers:
@@ -234,3 +235,9 @@ class Worker:
             with suppress(AgentError):
                 await parts.store.renew_lease(self._name, 15)
             await asyncio.sleep(5)
+
+
+def _report_death(task: asyncio.Task[None]) -> None:
+    """`async with` raises it only at its end, which may never come."""
+    if not task.cancelled() and (error := task.exception()):
+        logger.error("The worker has died, and takes no more runs", exc_info=error)

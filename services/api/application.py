@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from annalis import AgentError
 from annalis.services.api import events, inbox, runs, sessions, spending, upkeep
+from annalis.services.api.descriptions import describe_fields
 from annalis.services.api.gate import Authenticate, Gate
 from annalis.services.api.problems import MEDIA_TYPE, Problem, answer
 
@@ -24,13 +25,21 @@ _PROBLEM = {"description": "Problem details.", "content": {MEDIA_TYPE: {"schema"
 _PROBLEMS: dict[int | str, dict[str, Any]] = {"4XX": _PROBLEM, "5XX": _PROBLEM}
 
 
+class _Described(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        known = self.openapi_schema
+        if (document := super().openapi()) is not known:
+            describe_fields(document)
+        return document
+
+
 def application(service: "Service", authenticate: Authenticate, origins: Sequence[str]) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with service:
             yield
 
-    app = FastAPI(
+    app = _Described(
         title="Annalis",
         version=version("annalis"),
         docs_url=None,  # Those pages load their scripts from elsewhere.

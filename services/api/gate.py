@@ -11,7 +11,9 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from annalis.kernel.arguments import counted
 from annalis.kernel.callables import resolved
+from annalis.kernel.errors import InvalidInput
 from annalis.services.api.principals import Principal
 from annalis.services.api.problems import answer
 
@@ -37,9 +39,16 @@ class Limits:
     stall_seconds: float = 15
     """A stream whose reader takes nothing for this long is dropped."""
 
+    def __post_init__(self) -> None:
+        for name in ("body_bytes", "streams", "user_streams"):
+            counted(name, getattr(self, name), 1)
+        for name in ("requests_per_second", "user_requests_per_second", "stall_seconds"):
+            if not (type(value := getattr(self, name)) in (int, float) and value > 0):
+                raise InvalidInput(f"{name} must be a positive number, not {value!r:.80}.")
+
 
 def caller_of(principal: Principal) -> tuple[str | None, ...]:
-    return principal.tenant_id, principal.user_id or principal.actor
+    return principal.tenant_id, principal.user_id, None if principal.user_id else principal.actor
 
 
 class Gate:
@@ -48,7 +57,7 @@ class Gate:
         self._paid_until: OrderedDict[object, float] = OrderedDict()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        path = "/" + scope.get("path", "").removeprefix(scope.get("root_path", "") + "/").removeprefix("/")
         if scope["type"] != "http" or not path.startswith("/v1/") or path in OPEN_PATHS:
             return await self._app(scope, receive, send)
         request, size = Request(scope), 0
@@ -57,7 +66,7 @@ class Gate:
         except HTTPException as refusal:
             return await (await answer(request, refusal))(scope, receive, send)
 
-        async def counted() -> Message:
+        async def measured() -> Message:
             nonlocal size
             self._check_size(size := size + len((message := await receive()).get("body", b"")))
             return message
@@ -70,11 +79,11 @@ class Gate:
         if b"%" in (raw := scope.get("raw_path") or b""):  # So that an id may hold a slash. `PathId` decodes the rest.
             parts = (unquote(part).replace("%", "%25").replace("/", "%2F") for part in raw.decode("latin-1").split("/"))
             scope["path"] = "/".join(parts)
-        return await self._app(scope, counted, marked)
+        return await self._app(scope, measured, marked)
 
     async def _admit(self, request: Request) -> None:
         principal = await resolved(self._authenticate(request))
-        if not isinstance(principal, Principal):
+        if not isinstance(principal, Principal) or principal.has_expired:
             detail = "Send a valid token, as `Authorization: Bearer <token>`."
             raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
         request.scope["annalis.principal"] = principal

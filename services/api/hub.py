@@ -12,7 +12,7 @@ from functools import cached_property
 
 from annalis import AgentError, Event
 from annalis.kernel.engine import Engine
-from annalis.kernel.feed import Selection, selected_pages
+from annalis.kernel.feed import Selection, check_position, selected_pages
 from annalis.kernel.ids import Stream, parse_stream
 from annalis.kernel.log.reading import Entry, decode, log_pages
 from annalis.kernel.log.record import Row
@@ -21,9 +21,11 @@ from annalis.kernel.stores.port import Store
 from annalis.kernel.watch import ANY_STREAM
 
 _BUFFER_BYTES = 1024 * 1024
-_IDLE_SECONDS = 10
+_IDLE_SECONDS, _RETRY_SECONDS = 10, 1
 
 UserOf = Callable[[Stream], Awaitable[str | None]]
+_Scope = str | tuple[str] | None
+"""The key of one stream, one user, or else everything."""
 
 
 class Item:
@@ -45,6 +47,10 @@ class Filter:
     selection: Selection
     user_id: str | None = None
     public: bool = False
+
+    @property
+    def scope(self) -> _Scope:
+        return self.selection.stream or ((self.user_id,) if self.user_id else None)
 
     async def choose(
         self, store: Store, user_of: UserOf, rows: list[Row], cache: dict[int, Item]
@@ -82,8 +88,7 @@ class Hub:
 
     def __init__(self, engine: Engine, user_of: UserOf) -> None:
         self._engine, self._store, self._user_of = engine, engine.store, user_of
-        self._followers: dict[str | None, dict[Filter, set[_Follower]]] = {}
-        """By the one stream that they follow, if so."""
+        self._followers: dict[_Scope, dict[Filter, set[_Follower]]] = {}
         self._news, self._closed = Signal(), False
 
     def close(self) -> None:
@@ -93,7 +98,7 @@ class Hub:
     async def read(self, wanted: Filter, after: int, end: int) -> AsyncGenerator[list[Item], None]:
         async for rows in selected_pages(self._store, wanted.selection, after, end):
             items, size = list[Item](), 0
-            async for item in wanted.choose(self._store, self._user_of, rows, {}):
+            async for item in wanted.choose(self._store, _remembering(self._user_of), rows, {}):
                 items.append(item)
                 if (size := size + item.size) > _BUFFER_BYTES // 4:
                     yield items
@@ -109,15 +114,18 @@ class Hub:
             follower = self._join(wanted)
             try:
                 # The reader hands over every batch that it begins after the join, and has begun none beyond `end`.
-                end = await self._store.last_position()
+                end = await check_position(self._store, after)
                 async for items in self.read(wanted, after, end):
                     yield items
-                after = max(after, end)
+                    if self._closed:
+                        return
+                after = end
                 while follower.live and not self._closed:
                     left = (until - datetime.now(UTC)).total_seconds() if until else _IDLE_SECONDS
                     if left <= 0:
                         async for items in self.read(wanted, after, await self._store.last_position()):
                             yield items
+                        yield []  # The last word is the caller's, whose token may have expired.
                         return
                     if not follower.items:
                         await follower.news.wait(min(left, _IDLE_SECONDS))
@@ -130,43 +138,53 @@ class Hub:
 
     def _join(self, wanted: Filter) -> _Follower:
         follower = _Follower()
-        self._followers.setdefault(wanted.selection.stream, {}).setdefault(wanted, set()).add(follower)
+        self._followers.setdefault(wanted.scope, {}).setdefault(wanted, set()).add(follower)
         return follower
 
     def _leave(self, wanted: Filter, follower: _Follower) -> None:
-        filters = self._followers[wanted.selection.stream]
+        filters = self._followers[wanted.scope]
         filters[wanted].discard(follower)
         if not filters[wanted]:
             del filters[wanted]
         if not filters:
-            del self._followers[wanted.selection.stream]
+            del self._followers[wanted.scope]
 
     async def run(self, position: int) -> None:
         """Read from that position, which must be from before the first follower, until it is closed."""
-        with self._engine.watch.listening(ANY_STREAM, self._news.set):
-            while not (self._closed or self._engine.watch.closed):
-                try:
-                    end = await self._store.last_position()
-                    if self._followers:
-                        async for rows in log_pages(self._store, position, end):
-                            await self._hand_over(rows)
-                    position = end
-                except AgentError:
-                    self._release_all()  # Each meets the cause by itself, and can tell its client.
-                await self._news.wait(_IDLE_SECONDS)
-        self._closed = True
-        self._release_all()
+        try:
+            with self._engine.watch.listening(ANY_STREAM, self._news.set):
+                while not (self._closed or self._engine.watch.closed):
+                    try:
+                        position = await self._advance(position)
+                        await self._news.wait(_IDLE_SECONDS)
+                    except AgentError:
+                        self._release_all()  # Each meets the cause by itself, and can tell its client.
+                        await self._news.wait(_RETRY_SECONDS)
+        finally:
+            self._closed = True
+            self._release_all()
+
+    async def _advance(self, position: int) -> int:
+        if (end := await self._store.last_position()) < position:  # The store was restored.
+            self._release_all()
+        if self._followers:
+            async for rows in log_pages(self._store, position, end):
+                await self._hand_over(rows)
+        return end
 
     async def _hand_over(self, rows: list[Row]) -> None:
-        by_stream: dict[str | None, list[Row]] = {None: rows}
+        by_scope: dict[_Scope, list[Row]] = {None: rows}
+        user_of, for_users = _remembering(self._user_of), tuple in map(type, self._followers)
         for row in rows:
-            by_stream.setdefault(row.stream, []).append(row)
+            by_scope.setdefault(row.stream, []).append(row)
+            if for_users and (user_id := await user_of(parse_stream(row.stream))):
+                by_scope.setdefault((user_id,), []).append(row)
         cache: dict[int, Item] = {}
-        for stream, own in by_stream.items():
-            for wanted, followers in list(self._followers.get(stream, {}).items()):
+        for scope, own in by_scope.items():
+            for wanted, followers in list(self._followers.get(scope, {}).items()):
                 items, size = list[Item](), 0
                 try:
-                    async with aclosing(wanted.choose(self._store, self._user_of, own, cache)) as chosen:
+                    async with aclosing(wanted.choose(self._store, user_of, own, cache)) as chosen:
                         async for item in chosen:
                             items.append(item)
                             if (size := size + item.size) > _BUFFER_BYTES:
@@ -181,3 +199,15 @@ class Hub:
             for followers in filters.values():
                 for follower in followers:
                     follower.take([], _BUFFER_BYTES + 1)
+
+
+def _remembering(user_of: UserOf) -> UserOf:
+    """For one batch: that a session has no user may change."""
+    known: dict[Stream, str | None] = {}
+
+    async def remembered(stream: Stream) -> str | None:
+        if stream not in known:
+            known[stream] = await user_of(stream)
+        return known[stream]
+
+    return remembered

@@ -42,8 +42,14 @@ class Principal:
             raise InvalidInput("The role 'user' needs a user id, or it would reach everyone's sessions.")
         if self.user_id is not None and self.tenant_id is None:
             raise InvalidInput("A user id means something only within a tenant. Name that too.")
+        if not (self.expires_at is None or (isinstance(self.expires_at, datetime) and self.expires_at.tzinfo)):
+            raise InvalidInput(f"expires_at must be a datetime with a time zone, not {self.expires_at!r:.80}.")
         object.__setattr__(self, "roles", tuple(roles))
         object.__setattr__(self, "actor", checked_id("actor", self.actor or self.user_id or roles[0]))
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and datetime.now(UTC) >= self.expires_at
 
     def has(self, *roles: Role) -> bool:
         return any(role in self.roles for role in ("admin", *roles))
@@ -56,32 +62,34 @@ class Tokens:
         if not (isinstance(secret, str) and re.fullmatch("[!-~]+", secret)):
             raise InvalidInput("The token must be printable ASCII without spaces. Make one with: openssl rand -hex 32")
         self._secret = secret
+        self._key = jwt.Key.from_secret(secret, "HS256") if len(secret) >= _SIGNING_CHARACTERS else None
 
     def issue(self, principal: Principal, valid_for: timedelta | float = timedelta(days=30)) -> str:
-        if len(self._secret) < _SIGNING_CHARACTERS:
+        if self._key is None:
             raise InvalidInput(
                 f"To sign tokens, the secret needs {_SIGNING_CHARACTERS} characters, or their holders could guess it. "
                 "Make one with: openssl rand -hex 32"
             )
+        expires_at = datetime.now(UTC) + duration("valid_for", valid_for)
         claims = {
             "aud": _AUDIENCE,
-            "exp": datetime.now(UTC) + duration("valid_for", valid_for),
+            "exp": min(expires_at, principal.expires_at or expires_at),
             "roles": list(principal.roles),
             "tenant": principal.tenant_id or "*",
             "sub": principal.actor,
         }
         if principal.tenant_id == "*":
             raise InvalidInput("In a token, the tenant * stands for every tenant.")
-        return jwt.encode(claims | ({"user": principal.user_id} if principal.user_id else {}), self._secret, "HS256")
+        return jwt.encode(claims | ({"user": principal.user_id} if principal.user_id else {}), self._key, "HS256")
 
     def read(self, token: str) -> Principal | None:
         if hmac.compare_digest(token.encode(errors="replace"), self._secret.encode()):
             return Principal(["admin"])
-        if len(self._secret) < _SIGNING_CHARACTERS:
+        if self._key is None:
             return None
         try:
             required = ["exp", "roles", "tenant"]
-            claims = jwt.decode(token, self._secret, ["HS256"], {"require": required}, audience=_AUDIENCE)
+            claims = jwt.decode(token, self._key, ["HS256"], {"require": required}, audience=_AUDIENCE)
             tenant, expires_at = checked_id("tenant", claims["tenant"]), datetime.fromtimestamp(claims["exp"], UTC)
             return Principal(
                 claims["roles"],

@@ -1,7 +1,5 @@
 """Agents and their runs."""
 
-import asyncio
-from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query
@@ -147,7 +145,9 @@ async def resume_run(access: Annotated[Access, allow("user", "approver")], run_i
     """Continue a run that another program began, or release one that is held. Submitted runs go on by themselves."""
     run = await access.run(run_id)
     stream, service = access.stream(run.session_id), access.service
-    found = (await (await access.runtime._parts()).engine.journals.open(stream)).state.open_run(run_id)
+    state = (await (await access.runtime._parts()).engine.journals.open(stream)).state
+    if (found := state.open_run(run_id)) and not found.submitted and found is not (front := state.open_runs[0]):
+        raise AgentError(ErrorCode.CONFLICT, f"Run {run_id} waits behind run {front.id}. Resume that one.")
     if found and found.suspended in HELD and not access.principal.has("approver"):
         raise AgentError(ErrorCode.CONFLICT, f"Run {run_id} is held until an approver resumes it.")
     if found and not found.submitted and run.agent not in service.agents:
@@ -162,9 +162,8 @@ async def resume_run(access: Annotated[Access, allow("user", "approver")], run_i
 async def _state(access: Access, run: RunInfo, wait: float) -> RunState:
     engine, stream = (await access.runtime._parts()).engine, access.stream(run.session_id)
     if wait:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(wait):
-                await engine.wait_until(stream, lambda state: not state.open_run(run.id) or state.needs_a_person)
+        settled = engine.wait_until(stream, lambda state: not state.open_run(run.id) or state.needs_a_person)
+        await access.service.wait_for(settled, wait)
         run = await access.run(run.id)
     fields: dict[str, object] = {}
     may_read = access.principal.has("user", "auditor")

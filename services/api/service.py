@@ -4,15 +4,18 @@ import asyncio
 import logging
 import os
 from collections import Counter
-from collections.abc import Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from typing import Any, Self, TypeVar
 
-from fastapi import Request
+from fastapi import HTTPException, Request
 
 from annalis import Agent, AgentError, ErrorCode, InvalidInput, RunSuspended, Runtime, Worker, default_runtime
+from annalis.kernel.arguments import names_of
 from annalis.kernel.ids import Stream
+from annalis.kernel.stores.port import refuse_if_read_only
 from annalis.services.api.application import application
 from annalis.services.api.gate import Authenticate, Limits
 from annalis.services.api.hub import Hub
@@ -44,18 +47,27 @@ class Service:
         grace_seconds: float = 30,
     ) -> None:
         listed = list(agents) if isinstance(agents, Sequence) else [agents]
-        self._worker = Worker(listed, concurrency=concurrency, grace_seconds=grace_seconds) if listed else None
+        self._new_worker = partial(Worker, listed, concurrency=concurrency, grace_seconds=grace_seconds)
+        self._worker, self._grace = self._new_worker() if listed else None, grace_seconds
         self.agents = {agent.name: agent for agent in listed}
         self.runtime = runtime or (listed[0].runtime if listed else default_runtime())
         if listed and listed[0].runtime is not self.runtime:
             raise InvalidInput("A service and its agents must have the same runtime.")
+        if not isinstance(limits, Limits | None):
+            raise InvalidInput(f"limits must be a Limits, not {limits!r:.80}.")
+        if authenticate is not None and (token or not callable(authenticate)):
+            raise InvalidInput("authenticate must be a function of the request, and cannot go with token.")
         self.limits, self.streams = limits or Limits(), Counter[object]()
-        self.app = application(self, authenticate or _by_token(token), origins)
+        self.app = application(self, authenticate or _by_token(token), names_of("origins", origins))
         self._users: dict[Stream, str] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._resuming: dict[Stream, asyncio.Task[None]] = {}
         self._starting: asyncio.Task[None] | None = None
         self._stopping = False
+        self._waits: set[asyncio.Timeout] = set()
+        self.failure: BaseException | None = None
+        """What killed its worker or its reader of the log. It has then stopped, and its process should be replaced."""
+        self.on_failure: Callable[[], object] = self.stop
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -63,12 +75,14 @@ class Service:
 
     async def __aexit__(self, *_: object) -> None:
         self.stop()
+        if self._resuming:  # No other process would take these runs, so they cannot be handed over.
+            await asyncio.wait(self._resuming.values(), timeout=self._grace)
         for task in self._resuming.values():
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def start(self) -> None:
-        if self._starting is None or (self._starting.done() and self._starting.exception()):
+        if self._starting is None:
             self._starting = self._spawn(self._start())
         if not self._starting.done():
             await asyncio.shield(self._starting)
@@ -80,6 +94,19 @@ class Service:
             self._worker.stop()
         if hasattr(self, "hub"):
             self.hub.close()
+        while self._waits:
+            if not (wait := self._waits.pop()).expired():
+                wait.reschedule(0)
+
+    async def wait_for(self, condition: Awaitable[object], seconds: float) -> None:
+        """For at most that long, and no longer than the service runs."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0 if self._stopping else seconds) as wait:
+                self._waits.add(wait)
+                try:
+                    await condition
+                finally:
+                    self._waits.discard(wait)
 
     async def is_ready(self) -> bool:
         with suppress(AgentError, TimeoutError):
@@ -117,9 +144,13 @@ class Service:
             except (AgentError, RunSuspended) as error:
                 if error.costs is None:  # Otherwise it is the run's outcome, and in the log.
                     logger.warning("Session %r was not resumed: %s", session.id, error)
+            except Exception:
+                logger.exception("Session %r was not resumed", session.id)
             finally:
                 del self._resuming[session]
 
+        if self._stopping:
+            raise HTTPException(503, "The service is stopping.", {"Retry-After": "1"})
         if session not in self._resuming:
             self._resuming[session] = self._spawn(resume())
 
@@ -130,11 +161,27 @@ class Service:
         return await asyncio.shield(task)
 
     async def _start(self) -> None:
-        parts = await self.runtime._parts()
-        position, self.hub = await parts.store.last_position(), Hub(parts.engine, self.user_of)
-        self._spawn(self.hub.run(position))
+        try:
+            parts = await self.runtime._parts()
+            if self._worker:
+                refuse_if_read_only(parts.store)
+            position, self.hub = await parts.store.last_position(), Hub(parts.engine, self.user_of)
+        except BaseException:
+            self._starting = None
+            raise
+        self._spawn(self.hub.run(position)).add_done_callback(self._ended)
         if self._worker:
-            self._spawn(self._worker.run())
+            self._spawn(self._worker.run()).add_done_callback(self._ended)
+        if self._stopping:
+            self.stop()
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled():  # With its loop. A test client may bring a new one for each request.
+            self._starting, self._worker = None, self._worker and self._new_worker()
+        elif failure := task.exception():
+            logger.error("The service cannot go on", exc_info=failure)
+            self.failure = failure
+            self.on_failure()
 
     def _spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
         """In a context of its own, not that of the request which happened to start it."""

@@ -1,12 +1,13 @@
 """Sessions: their messages, their past, their forks and their erasure."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Header
 
 from annalis import ChatMessage, ErasureReport, RecordedRequest, VerifyReport
 from annalis.bus.snapshot import SessionSnapshot
-from annalis.kernel.messages import Frozen
+from annalis.kernel.messages import Frozen, MediaBlock, MessageContent, TextBlock
 from annalis.projections.sessions import SessionInfo
 from annalis.services.api.access import (
     Access,
@@ -118,13 +119,20 @@ async def fork_session(access: User, session_id: PathId, body: NewFork | None = 
 async def erase_session(access: Admin, session_id: PathId) -> ErasureReport:
     """Remove its content for good. Usage, costs and the hash chain stay."""
     await access.session(session_id)
-    return await access.service.detached(access.runtime.sessions.erase(session_id, **access.by))
+    return await _erase(access, session_id=session_id)
 
 
 @router.delete("/users/{user_id}")
 async def erase_user(access: Admin, user_id: PathId) -> ErasureReport:
     """Erase every session of a user."""
-    return await access.service.detached(access.runtime.sessions.erase(user_id=access.user(user_id), **access.by))
+    return await _erase(access, user_id=access.user(user_id))
+
+
+async def _erase(access: Access, session_id: str | None = None, user_id: str | None = None) -> ErasureReport:
+    """An erasure also finishes any that was cut short, whose forks may be others'."""
+    report = await access.service.detached(access.runtime.sessions.erase(session_id, user_id=user_id, **access.by))
+    forks = [fork for fork in report.forks if fork.tenant_id == access.tenant_id]
+    return replace(report, forks=[fork for fork in forks if await access.owns(access.stream(fork.id))])
 
 
 def visible(access: Access, messages: list[ChatMessage]) -> list[ChatMessage]:
@@ -132,7 +140,14 @@ def visible(access: Access, messages: list[ChatMessage]) -> list[ChatMessage]:
     if access.sees_content:
         return messages
     return [
-        ChatMessage(role=each.role, id=each.id, content=each.content if each.role == "user" else each.text)
+        ChatMessage(role=each.role, id=each.id, content=_said(each) if each.role == "user" else each.text)
         for each in messages
         if (each.role == "user" and not each.name) or (each.role == "assistant" and each.text)
     ]
+
+
+def _said(message: ChatMessage) -> MessageContent:
+    """An imported message may also carry a provider's own blocks, such as the result of a tool."""
+    if isinstance(message.content, str):
+        return message.content
+    return [block for block in message.content if isinstance(block, TextBlock | MediaBlock)]

@@ -6,8 +6,11 @@ from typing import Any
 
 from annalis import AgentError, ErrorCode
 from annalis.history import no_session
-from annalis.kernel.ids import checked_id
+from annalis.kernel.events import GuardrailChecked
+from annalis.kernel.ids import Stream, checked_id
+from annalis.kernel.log.reading import stream_pages
 from annalis.kernel.messages import Input
+from annalis.kernel.stores.port import Store
 from annalis.projections.runs import RunInfo
 from annalis.services.api.access import Access
 
@@ -33,7 +36,8 @@ async def start_run(
         raise AgentError(ErrorCode.NOT_FOUND, f"There is no agent {agent!r:.80} here.")
     if access.principal.user_id and session_id is not None:
         stream, store = access.stream(session_id), (await access.runtime._parts()).store
-        if await store.last_row(stream.key) and not await access.owns(stream):  # One with no user is not for taking.
+        # One with no user is not for taking, unless it holds nothing but the notes of input that was refused.
+        if await _is_in_use(store, stream) and not await access.owns(stream):
             raise no_session(session_id, access.tenant_id)
     submit = access.runtime.runs.submit(
         agent,
@@ -45,7 +49,14 @@ async def start_run(
         **access.by,
     )
     run = await access.run(await access.service.detached(submit))
-    if run.agent != agent:
-        raise AgentError(ErrorCode.CONFLICT, "That idempotency key was used for a run of another agent.")
+    if run.agent != agent or (user_id and run.user_id and run.user_id != user_id):
+        raise AgentError(ErrorCode.CONFLICT, "That idempotency key was used for a run of another agent or user.")
     access.service.nudge(access.stream(run.session_id))
     return run
+
+
+async def _is_in_use(store: Store, stream: Stream) -> bool:
+    if (last := await store.last_row(stream.key)) is None or last.type != GuardrailChecked.type:
+        return last is not None
+    kinds = {row.type async for rows in stream_pages(store, stream.key) for row in rows}
+    return kinds != {last.type}

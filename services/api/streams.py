@@ -13,6 +13,7 @@ from annalis.services.api.gate import caller_of
 from annalis.services.api.problems import Problem
 
 _KEEP_ALIVE = b":\n\n"
+_PIECE_BYTES = 64 * 1024
 
 
 class EventStream(Response):
@@ -24,6 +25,7 @@ class EventStream(Response):
         self.status_code, self.background = 200, None
         self.init_headers({"X-Accel-Buffering": "no", **headers})
         self._chunks, self._service, self._caller = chunks, access.service, caller_of(access.principal)
+        self._principal = access.principal
         most = self._service.limits.user_streams if access.principal.user_id else self._service.limits.streams
         if self._service.streams[self._caller] >= most:
             raise HTTPException(429, f"The limit is {most:,} open streams.", {"Retry-After": "1"})
@@ -52,17 +54,21 @@ class EventStream(Response):
         loop = asyncio.get_running_loop()
 
         async def write(chunk: bytes, more: bool = True) -> None:
-            async with asyncio.timeout(self._service.limits.stall_seconds):
-                await send({"type": "http.response.body", "body": chunk, "more_body": more})
+            for start in range(0, len(chunk) or 1, _PIECE_BYTES):  # So that a large event is not taken for a stall.
+                async with asyncio.timeout(self._service.limits.stall_seconds):
+                    piece = chunk[start : start + _PIECE_BYTES]
+                    await send({"type": "http.response.body", "body": piece, "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         written = loop.time()
         try:
             async with aclosing(self._chunks):
                 async for chunk in self._chunks:
+                    if self._principal.has_expired:
+                        raise HTTPException(401, "The token has expired. Go on from the last id with a new one.")
                     if chunk or loop.time() - written > 5:
                         await write(chunk or _KEEP_ALIVE)
                         written = loop.time()
-        except AgentError as error:
+        except (AgentError, HTTPException) as error:
             await write(b"event: problem\ndata: %b\n\n" % Problem.of(error).model_dump_json(ensure_ascii=True).encode())
         await write(b"", more=False)

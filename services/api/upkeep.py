@@ -38,8 +38,10 @@ class ProjectionState(Frozen):
 
 
 @probes.get("/health")
-async def health() -> Health:
-    """The process answers. It needs no token."""
+async def health(request: Request) -> Health:
+    """The process answers, and no part of it has died. It needs no token."""
+    if request.app.state.service.failure:
+        raise HTTPException(503, "A part of the service has died. Its log says why. Restart it.")
     return Health()
 
 

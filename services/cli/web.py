@@ -4,12 +4,13 @@ import asyncio
 import os
 import secrets
 import socket
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from annalis import AgentError, ErrorCode, InvalidInput
+from annalis.kernel.errors import describe
 from annalis.services.cli.ages import age_of
 from annalis.services.cli.apps import UserApp
 from annalis.services.cli.output import Json, note, report, say
@@ -51,6 +52,7 @@ def serve(
     import uvicorn
 
     from annalis.services.api import Service
+    from annalis.services.api.connection import guarded
 
     target.refuse_tenant("serve")
     if read_only and app:
@@ -64,6 +66,8 @@ def serve(
     )
     config = uvicorn.Config(
         service.app,
+        http=guarded(service.limits),
+        ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
@@ -80,6 +84,7 @@ def serve(
 
     async def run(listener: socket.socket) -> None:
         on_stop(stop)
+        service.on_failure = stop
         async with runtime, service:
             shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
             say(f"http://{shown}:{listener.getsockname()[1]}/" + ("" if given else f"#token={token}"))
@@ -88,7 +93,10 @@ def serve(
 
     server = Server(config)
     with _listening(host, port) as listener:
+        _allow_many_sockets()
         asyncio.run(run(listener))
+    if service.failure:
+        raise AgentError(ErrorCode.ABORTED, f"A part of the service died: {describe(service.failure)}")
 
 
 def token(
@@ -131,8 +139,20 @@ def _listening(host: str, port: int) -> socket.socket:
     if not 0 <= port < 65536:
         raise InvalidInput("--port is from 0 to 65535.")
     try:
-        return socket.create_server(
+        listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
         )
     except OSError as error:
         raise AgentError(ErrorCode.CONFLICT, f"Cannot listen on {host}:{port}: {error.strerror}.") from None
+    # Connections inherit it. asyncio would not set it on them, and small writes would wait 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _allow_many_sockets() -> None:
+    """Each follower takes a file descriptor, and a shell often allows only 1,024."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -38,6 +38,7 @@ async def listening(app):
     """Gives its URL."""
     server = _Server(uvicorn.Config(app, lifespan="off", log_config=None, ws="none", timeout_graceful_shutdown=2))
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url, task = f"http://127.0.0.1:{listener.getsockname()[1]}", asyncio.create_task(server.serve([listener]))
         try:
             yield url
@@ -68,3 +69,30 @@ async def frames(response):
         elif not line and fields:
             yield fields
             fields = {}
+
+
+async def answer(request, status=200):
+    """The JSON of a response that must have that status."""
+    response = await request
+    assert response.status_code == status, response.text
+    assert status < 400 or response.headers["content-type"] == "application/problem+json"
+    return response.json() if response.content else None
+
+
+async def streamed(http, headers=None, count=None, **params):
+    """The events up to the end of the log or, given `count`, the next so many."""
+    found = []
+    async with http.stream("GET", "/events", params={"follow": bool(count), **params}, headers=headers) as response:
+        assert response.status_code == 200, await response.aread()
+        async for frame in frames(response):
+            assert int(frame["id"]) == frame["data"]["position"], frame
+            found.append(frame["data"])
+            if len(found) == count:
+                break
+    return found
+
+
+async def eventually(holds):
+    async with asyncio.timeout(30):
+        while not holds():
+            await asyncio.sleep(0.01)

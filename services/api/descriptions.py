@@ -1,0 +1,52 @@
+"""The docstrings of fields, put into the OpenAPI document when it is first asked for.
+
+pydantic can read them too, but only as a class is defined, which would slow every `import annalis`.
+"""
+
+import ast
+import inspect
+import sys
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+
+def describe_fields(document: dict[str, Any]) -> None:
+    classes: dict[str, set[type]] = {}
+    for name, module in list(sys.modules.items()):
+        for each in vars(module).values() if name.startswith("annalis.") else ():
+            if issubclass(type(each), type) and each.__module__ == name:
+                classes.setdefault(each.__name__, set()).add(each)
+    sources: dict[str, list[ast.stmt]] = {}
+    for schema in _schemas(document):
+        for candidate in classes.get(schema["title"].partition("[")[0], ()):
+            if schema["properties"].keys() <= (texts := _docstrings(candidate, sources)).keys():
+                for name, field in schema["properties"].items():
+                    if texts[name]:
+                        field.setdefault("description", texts[name])
+
+
+def _schemas(node: object) -> list[dict[str, Any]]:
+    if not isinstance(node, dict):
+        return []
+    if isinstance(node.get("title"), str) and "properties" in node:
+        return [node]
+    return [schema for child in node.values() for schema in _schemas(child)]
+
+
+def _docstrings(model: type, sources: dict[str, list[ast.stmt]]) -> dict[str, str]:
+    """For each field, inherited ones included. It is empty if the field has none."""
+    texts = {}
+    for parent in reversed(model.__mro__):
+        if (module := parent.__module__).startswith("annalis.") and module not in sources:
+            with suppress(OSError):  # It was installed without its source.
+                sources[module] = ast.parse(inspect.getsource(sys.modules[module])).body
+        for node in sources.get(module, ()):
+            if isinstance(node, ast.ClassDef) and node.name == parent.__name__:
+                for field, after in pairwise([*node.body, None]):
+                    match field, after:
+                        case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                            texts[name] = inspect.cleandoc(text)
+                        case ast.AnnAssign(target=ast.Name(id=name)), _:
+                            texts[name] = ""
+    return texts
