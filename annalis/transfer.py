@@ -18,6 +18,7 @@ from annalis.kernel.log.export_file import ExportReader, ExportWriter, read_head
 from annalis.kernel.log.importing import Importer
 from annalis.kernel.log.verification import VerifyReport
 from annalis.kernel.stores.port import Store, refuse_if_read_only
+from annalis.private_file import private_file
 from annalis.wiring import Wiring
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -90,14 +91,5 @@ def _writing(file: File) -> Iterator[IO[bytes]]:
         return
     if (path := Path(file).resolve()).exists():
         raise AgentError(ErrorCode.CONFLICT, f"{file} exists. Remove it, or choose another name.")
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".annalis-") as folder:
-            with open(
-                draft := Path(folder, path.name), "xb", opener=lambda at, flags: os.open(at, flags, 0o600)
-            ) as opened:
-                yield opened
-                opened.flush()
-                os.fsync(opened.fileno())
-            draft.replace(path)
-    except OSError as error:
-        raise AgentError(ErrorCode.STORE_UNAVAILABLE, f"Cannot write {file}: {error.strerror}.") from None
+    with private_file(path) as opened:
+        yield opened

@@ -1,11 +1,10 @@
 """Saving a report, which holds private text."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
-from tempfile import mkstemp
 
 from annalis import InvalidInput
+from annalis.private_file import private_file
 from annalis.services.report.page import OPENING
 
 
@@ -18,14 +17,8 @@ def check_place(path: Path) -> None:
 
 
 def save(path: Path, parts: Iterable[str]) -> None:
-    """The file appears whole or not at all, and only its owner can read it."""
-    descriptor, draft = mkstemp(dir=path.parent, prefix=".report-")
-    try:
-        with open(descriptor, "w", encoding="utf-8", newline="") as file:
-            file.writelines(parts)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    with private_file(path) as file:
+        file.writelines(part.encode() for part in parts)
 
 
 def _start_of(path: Path) -> bytes:
