@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from copy import copy
+from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
 from annalis.agent import Agent
@@ -64,7 +64,17 @@ async def check_replay(
     players = {
         name: await _player(agents[name], stream, journal.state.user_id, options) for name in ran & agents.keys()
     }
-    report = await Comparison(stream, moments, players, journal.digest).report(notes)
+    comparison = Comparison(stream, moments, players, journal.digest)
+    report = await comparison.report(notes)
+    # The log does not say whether its runs had one dict, as in an agent's own session, or a copy each.
+    sharing = {
+        name: replace(player, shares_invocation_state=True)
+        for name, player in players.items()
+        if options.get("invocation_state") is not None or agents[name].options.invocation_state is not None
+    }
+    if not report and sharing and comparison.wrote_invocation_state:
+        notes += ["It replays only if its runs share one invocation_state, as in an agent's own session."]
+        report = await Comparison(stream, moments, players | sharing, journal.digest).report(notes) or report
     if report and not (report.requests or report.decisions):
         code, since = (ErrorCode.SESSION_ERASED, " since it was erased") if erased else (ErrorCode.NOT_FOUND, "")
         raise AgentError(code, f"Session {session_id!r} has had no request or decision to compare{since}.")
@@ -116,4 +126,4 @@ async def _player(agent: Agent, stream: Stream, user_id: str | None, options: Re
         deps = await resolved(agent.options.deps(stream.tenant, user_id))
     if (shared := options.get("invocation_state")) is None:
         shared = agent.options.invocation_state or {}
-    return Player(blueprint, middleware, deps, copy(shared))
+    return Player(blueprint, middleware, deps, shared, bool(has_hooks))

@@ -75,15 +75,23 @@ async def result(call: Call, done: ev.ToolCompleted, scope: Scope) -> list[str]:
     """The call, with a body that gives its recorded result."""
 
     async def body(*_: object) -> object:
-        return ToolResult(done.content) if done.output is None and done.content else copied(done.output)
+        return output_of(done)
 
+    events = await performed(call, body, done.output is not None, scope)
+    return result_lines(events[-1])
+
+
+def output_of(done: ev.ToolCompleted) -> object:
+    return ToolResult(done.content) if done.output is None and done.content else copied(done.output)
+
+
+async def performed(call: Call, body: Callable[..., Awaitable[object]], to_result: bool, scope: Scope) -> list[Any]:
     plan = scope.agent.plan
     tool = plan.tools[call.name]
-    tool = altered(tool, execute=body, timeout=None, to_result=None if done.output is None else tool.to_result)
+    tool = altered(tool, execute=body, timeout=None, to_result=tool.to_result if to_result else None)
     scope = scope._replace(agent=replace(scope.agent, plan=replace(plan, tools={tool.name: tool})))
     started = ev.ToolStarted(call_id=call.id, tool=tool.name, repeatable=call.repeatable)
-    outcome = await ToolCall(scope, CallTool(call, tool.parse(call.args), started, False)).perform()
-    return result_lines(_events(outcome)[-1])
+    return _events(await ToolCall(scope, CallTool(call, tool.parse(call.args), started, False)).perform())
 
 
 def step_lines(events: Sequence[object]) -> list[str] | None:

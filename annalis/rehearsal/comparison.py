@@ -1,6 +1,8 @@
 """Going through a recording, and asking today's agent at each point where the recorded one had a say."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,10 +15,12 @@ from annalis.kernel.effects.scope import Blueprint, Caller, Scope, current_scope
 from annalis.kernel.errors import ErrorCode
 from annalis.kernel.ids import Stream
 from annalis.kernel.messages import ChatMessage
-from annalis.kernel.middleware import AgentMiddleware, Chain
+from annalis.kernel.middleware import AgentMiddleware, Chain, Middleware
 from annalis.kernel.progress import Audience
 from annalis.kernel.values import as_text
 from annalis.rehearsal import asking
+from annalis.rehearsal.hindsight import Hindsight
+from annalis.rehearsal.passage import Passage, outcome_of
 from annalis.rehearsal.recording import Moment
 from annalis.rehearsal.report import Divergence, ReplayReport, divergence_of, event_lines, message_lines, request_lines
 from annalis.rehearsal.tape import Cut, Tape
@@ -27,6 +31,12 @@ _ENDS_A_STEP = (ev.ModelCompleted, ev.RunFailed, ev.RunCancelled, ev.RunPaused, 
 _AHEAD_OF_AN_OUTCOME = (ev.StateChanged, ev.GuardrailChecked, ev.MessageStarted, ev.MessageCompleted)
 _SIDE_REQUESTS = (ev.ModelRequested, ev.ModelConsulted, ev.ModelFailed)
 _RESHAPING = ("wrap_model", "after_model", "around_tool", "after_tool", "redact_output", "redact_result")
+_CACHE = "tool_cache"
+"""It is not run: it would keep the stand-in's results for real calls."""
+_LEFT_BY_A_TOOL = (
+    "Tools do not run in a check. If one sets invocation_state for a hook, that can diverge without a change: "
+    "pass the value as the check's invocation_state."
+)
 _ABOUT_A_CALL = (ev.ToolStarted, ev.ToolFailed, ev.ApprovalRequested, ev.QuestionAsked, ev.AnswerAccepted)
 
 
@@ -38,6 +48,9 @@ class Player:
     middleware: Sequence[AgentMiddleware]
     deps: Any
     invocation_state: dict[str, Any]
+    has_hooks: bool
+    shares_invocation_state: bool = False
+    """Among its runs. Otherwise each call of `run` or `resume` has its own copy."""
 
 
 class _Diverged(Exception):
@@ -52,6 +65,8 @@ class Comparison:
         self._stream, self._moments, self._players, self._digest = stream, moments, players, digest
         self._requests = self._decisions = self._index = self._covered = 0
         self._notes: dict[str, int] = {}
+        self._lent = {name: copy(player.invocation_state) for name, player in players.items()}
+        self.wrote_invocation_state = self._tool_ran = False
         self._aside: list[Moment] = []
         """The requests that hooks and tools have made since the last reply."""
         self._unguarded: list[ChatMessage] = []
@@ -67,6 +82,8 @@ class Comparison:
         try:
             for index, moment in enumerate(self._moments):
                 self._index, run = index, moment.before.active
+                if isinstance(event := moment.event, ev.GuardrailChecked) and event.redacted and event.stage == "input":
+                    self._note(f"Not compared: what {event.name!r} redacts of input that is stored only redacted")
                 if isinstance(moment.event, ev.RunStarted):
                     self._start(moment, moment.event)
                 elif run and run.id == moment.run_id and run.agent in self._players:
@@ -76,6 +93,8 @@ class Comparison:
             divergence = self._unproven
         except _Diverged as diverged:
             divergence = diverged.divergence
+            if self._tool_ran and any(player.has_hooks for player in self._players.values()):
+                notes = [*notes, _LEFT_BY_A_TOOL]
         more = [f"{text}, first at event {seq}." for text, seq in self._notes.items()]
         return ReplayReport(self._stream.id, divergence, self._requests, self._decisions, (*notes, *more))
 
@@ -83,6 +102,7 @@ class Comparison:
         content = (moment.before.open_run(moment.run_id) or started).input
         self._unguarded = [] if started.guarded or content is None else [ChatMessage(role="user", content=content)]
         self._aside, self._struck = [], False
+        self._lend_afresh(started.agent)
         first = self._back_over(lambda earlier: earlier.run_id == moment.run_id)
         player = self._players.get(started.agent)
         if player and not (moment.before.definition or self._moments[first].before.said):
@@ -90,13 +110,19 @@ class Comparison:
             today = _appended([seed.data for seed in player.agent.seeds])
             _require_same(moment.seq, "the initial messages differ", recorded, today)
 
+    def _lend_afresh(self, agent: str) -> None:
+        if (player := self._players.get(agent)) and not player.shares_invocation_state:
+            self._lent[agent] = copy(player.invocation_state)
+
     def _follow(self, moment: Moment, run: Run) -> None:
         """Keep track of what the state does not say."""
         event = moment.event
+        self._tool_ran |= isinstance(event, ev.ToolCompleted | ev.ToolFailed)
         if isinstance(event, ev.RunSteered) and not (run.unchecked or self._recorded_agent.input_guardrails):
             self._unguarded.append(ChatMessage(role="user", content=event.input))
         elif isinstance(event, ev.RunClaimed):
             self._orphans, self._struck = {call.id for call in run.calls}, False
+            self._lend_afresh(run.agent)
         elif isinstance(event, _SIDE_REQUESTS) and not run.awaits_reply:
             self._aside.append(moment)
         elif isinstance(event, ev.ModelCompleted):
@@ -123,16 +149,23 @@ class Comparison:
         ):
             inputs, self._unguarded = self._unguarded, []
             if inputs and self._player.agent.plan.definition.input_guardrails:
-                await self._check_input(inputs, ev.InputAdmitted(count=len(inputs)), only_new=True)
+                middleware = [*self._in_hindsight("redact_input"), *self._new_middleware()]
+                await self._check_input(inputs, ev.InputAdmitted(count=len(inputs)), middleware)
             await self._expect("the run takes another course", event_lines(event), partial(asking.decision, None))
+        elif isinstance(event, ev.GuardrailChecked) and event.stage == "result":
+            today = [each.name for each in self._player.agent.chain.result_redactors]
+            self._miss_any(self._moments[self._index].seq, "a redactor of results is gone", [event.name], today)
         elif call := run.call(getattr(event, "call_id", "")):
             await self._check_call(event, run, call)
 
     async def _check_input(
-        self, inputs: Sequence[ChatMessage], admitted: ev.InputAdmitted, only_new: bool = False
+        self,
+        inputs: Sequence[ChatMessage],
+        admitted: ev.InputAdmitted,
+        middleware: Sequence[AgentMiddleware] | None = None,
     ) -> None:
         question = partial(asking.admission, inputs)
-        await self._expect("an input is judged differently", event_lines(admitted), question, only_new=only_new)
+        await self._expect("an input is judged differently", event_lines(admitted), question, middleware=middleware)
 
     async def _check_step(self, run: Run) -> None:
         """All that happens between the start of a step and its reply."""
@@ -156,9 +189,14 @@ class Comparison:
             if isinstance(event, ev.GuardrailChecked) and (event.stage, event.passed) == ("output", False):
                 today = event_lines(event) if event.name in (new.output_guardrails or ()) else []
                 _require_same(seq, "the guardrail that refused a reply is gone", event_lines(event), today)
-        if not self._unproven and {*(old.middleware or ())} - {*(new.middleware or ())}:
-            what = "middleware is gone, and the log holds replies and results only as that left them"
-            self._unproven = divergence_of(step[0].seq, what, old.middleware or [], new.middleware or [])
+        what = "middleware is gone, and the log holds replies and results only as that left them"
+        self._miss_any(step[0].seq, what, old.middleware, new.middleware)
+        self._miss_any(
+            step[0].seq, "a guardrail or redactor of input is gone", old.input_guardrails, new.input_guardrails
+        )
+        self._miss_any(
+            step[0].seq, "a guardrail or redactor of output is gone", old.output_guardrails, new.output_guardrails
+        )
         for name, one in zip(self._player.agent.chain.names, self._player.middleware, strict=True):
             if name in (old.middleware or ()) and any(getattr(one, member, None) for member in _RESHAPING):
                 self._note(f"Not compared: what the middleware {name!r} makes of replies and results")
@@ -166,12 +204,18 @@ class Comparison:
             if (getattr(old, name) or None) != (value or None):
                 self._note(f"The agent differs in its {name}")
 
+    def _miss_any(self, seq: int, what: str, recorded: Sequence[str] | None, today: Sequence[str] | None) -> None:
+        if not self._unproven and Counter(recorded) - Counter(today):
+            self._unproven = divergence_of(seq, what, recorded or [], today or [])
+
     async def _check_call(self, event: object, run: Run, call: Call) -> None:
         subject = f"the call {call.name}({as_text(call.args):.200})"
         if isinstance(event, ev.ToolCompleted):
-            if (new := Chain(self._new_middleware())).wraps_calls or new.result_redactors:
+            if (chain := Chain(new := self._new_middleware())).wraps_calls or chain.result_redactors:
                 question = partial(asking.result, call, event)
-                await self._expect(f"{subject} has another result", asking.result_lines(event), question, only_new=True)
+                await self._expect(
+                    f"{subject} has another result", asking.result_lines(event), question, middleware=new
+                )
         elif call.status != "pending" and not (isinstance(event, ev.ToolStarted) and call.id in self._orphans):
             return
         elif isinstance(event, ev.ToolScreened | ev.PolicyDecided):
@@ -180,6 +224,21 @@ class Comparison:
             self._orphans.discard(call.id)
             question = partial(asking.decision, call.id)
             await self._expect(f"{subject} is treated differently", event_lines(event), question)
+            if isinstance(event, ev.ToolStarted):
+                await self._check_passage(f"middleware treats {subject} differently", call)
+
+    async def _check_passage(self, what: str, call: Call) -> None:
+        """In the order in which calls started, since that is how their hooks were entered."""
+        start, moments, aside = self._index, self._moments, self._aside
+        middleware = self._in_hindsight("around_tool", "after_tool", "redact_result")
+        if not middleware or (end := outcome_of(call, moments, start)) is None:
+            return
+        if not (moments[end].before.active and (started := asking.active(moments[end].before).call(call.id))):
+            return
+        passage = Passage(started, moments, end, any(one.around_tool for one in middleware), self._note)
+        self._index, self._aside = end, [each for each in moments[start:end] if isinstance(each.event, _SIDE_REQUESTS)]
+        await self._expect(what, passage.recorded, passage.today, middleware=middleware, since=moments[start])
+        self._index, self._aside = start, aside
 
     async def _check_screening(
         self, what: str, first: ev.ToolScreened | ev.PolicyDecided, run: Run, call: Call
@@ -203,22 +262,27 @@ class Comparison:
         recorded: list[str] | None,
         question: asking.Question,
         step: Sequence[Moment] = (),
-        only_new: bool = False,
+        middleware: Sequence[AgentMiddleware] | None = None,
+        since: Moment | None = None,
     ) -> Tape:
         """Raise unless today's answer is the `recorded` one. That is `None` for a step that was cut short."""
         last, found = step[-1] if step else self._moments[self._index], list[Divergence]()
         first = self._moments[self._back_over(lambda earlier: isinstance(earlier.event, _AHEAD_OF_AN_OUTCOME))]
         # Changes of state are committed with an effect's outcome, whether its hooks made them or already saw them.
-        early, late = first.before.values, last.before.values
-        for values in [early] if early is late else [early, late]:
+        states = {id(each.before.values): each.before.values for each in (since or first, first, last)}
+        name = asking.active(self._moments[self._index].before).agent
+        for values in states.values():
+            lent = copy(self._lent[name])
             tape = Tape(step or self._aside, last.seq, self._digest, bool(step), recorded is not None)
-            today = await self._ask(question, tape, values, only_new)
+            today = await self._ask(question, tape, values, lent, middleware)
+            self.wrote_invocation_state |= _identities(lent) != _identities(self._lent[name])
             divergence = tape.divergence
             if today is not None and step and tape.takes:
                 divergence, today = self._unsent(tape, today), None
             elif today is not None and recorded is not None:
                 divergence = divergence_of(last.seq, what, recorded, today)
             if divergence is None:
+                self._lent[name] = lent
                 self._requests += tape.matched
                 self._decisions += today is not None and recorded is not None
                 if tape.unknown:
@@ -228,15 +292,20 @@ class Comparison:
         raise _Diverged(found[0])
 
     async def _ask(
-        self, question: asking.Question, tape: Tape, values: Mapping[str, Any], only_new: bool
+        self,
+        question: asking.Question,
+        tape: Tape,
+        values: Mapping[str, Any],
+        lent: dict[str, Any],
+        middleware: Sequence[AgentMiddleware] | None,
     ) -> list[str] | None:
         """`None` if the tape cuts it short."""
         player, state = self._player, self._moments[self._index].before.copy()
-        middleware = self._new_middleware() if only_new else player.middleware
-        agent = understudy(player.agent, middleware, self._recorded_agent.middleware or (), tape)
+        middleware = player.middleware if middleware is None else middleware
+        agent = understudy(player.agent, middleware, self._recorded_agent.middleware or (), tape, self._note)
         run, state.definition = asking.active(state), agent.plan.definition
         run.cancel_reason, run.deadline, run.attempts, run.drafts = None, None, {}, {}
-        caller = Caller(AgentState(), player.invocation_state, player.deps, Audience(None, streaming=False))
+        caller = Caller(AgentState(), lent, player.deps, Audience(None, streaming=False))
         caller.state.rebase(values, state.erasures)
         outer, lines = current_scope.set(scope := Scope(agent, caller, self._stream, state, run, tape)), None
         try:
@@ -277,6 +346,16 @@ class Comparison:
         old, player = self._recorded_agent.middleware or (), self._player
         return [one for name, one in zip(player.agent.chain.names, player.middleware, strict=True) if name not in old]
 
+    def _in_hindsight(self, *members: str) -> list[Middleware]:
+        """These hooks of the middleware that the recorded agent had too."""
+        layers, player = [], self._player
+        for name, one in zip(player.agent.chain.names, player.middleware, strict=True):
+            if name in (self._recorded_agent.middleware or ()) and name != _CACHE:
+                hindsight = Hindsight(name, self._note)
+                hooks: dict[str, Any] = {member: hindsight.of(member, getattr(one, member, None)) for member in members}
+                layers += [Middleware(name, **hooks)] * any(hooks.values())
+        return layers
+
     def _note(self, text: str) -> None:
         self._notes.setdefault(text, self._moments[self._index].seq)
 
@@ -284,6 +363,11 @@ class Comparison:
 def _require_same(seq: int, what: str, recorded: Sequence[str], today: Sequence[str]) -> None:
     if divergence := divergence_of(seq, what, recorded, today):
         raise _Diverged(divergence)
+
+
+def _identities(values: Mapping[str, Any]) -> dict[str, int]:
+    """The host's objects may not compare."""
+    return {key: id(value) for key, value in values.items()}
 
 
 def _closes_a_call(moment: Moment) -> bool:

@@ -93,7 +93,7 @@ def event_lines(*events: ev.EventData) -> list[str]:
 
 
 def _json(value: object) -> str:
-    return textwrap.indent(json.dumps(pack(value), indent=2, sort_keys=True, ensure_ascii=False), "  ")
+    return textwrap.indent(json.dumps(pack(value), indent=2, ensure_ascii=False), "  ")
 
 
 def _wrapped(texts: Sequence[str]) -> list[str]:

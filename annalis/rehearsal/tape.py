@@ -1,6 +1,7 @@
 """The recorded replies that one effect may ask for. It stands in for every model, and for the driver as a recorder."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from annalis.kernel.models import (
     ToolWire,
 )
 from annalis.kernel.requests import RecordedRequest, recorded_request
+from annalis.kernel.values import pack
 from annalis.rehearsal.recording import Moment
 from annalis.rehearsal.report import Divergence, divergence_of, request_lines
 
@@ -94,7 +96,7 @@ class Tape:
         self.divergence: Divergence | None = None
         self.unknown: str | None = None
         """What the log lacks for the effect to go on."""
-        self.played_a_failure = False
+        self.played_a_failure = self.gave_a_result = False
         self._seq, self._in_order, self._whole = seq, in_order, whole
         self._summaries = [
             (seq, getattr(event, "summary", ""))
@@ -110,7 +112,9 @@ class Tape:
         today = (model, list(options.messages), list(options.tools), options.response_format)
 
         def is_same(take: Take) -> bool:
-            return (sent := _sent(take)) == today or request_lines(*sent) == request_lines(*today)
+            if (sent := _sent(take)) == today:  # Equal dicts may differ in their order, which a model sees.
+                return _schemas(*sent[2:]) == _schemas(*today[2:])
+            return request_lines(*sent) == request_lines(*today)
 
         candidates = self.takes[:1] if self._in_order else self.takes
         if (index := next((n for n, take in enumerate(candidates) if is_same(take)), None)) is None:
@@ -163,6 +167,8 @@ class Tape:
     def _miss(self, candidates: Sequence[Take], today: list[str]) -> NoReturn:
         if any(take.request.withheld for take in candidates):
             self._cut("a request beside the conversation, which an agent with output guardrails does not record")
+        if self.gave_a_result:
+            self._cut("a request about a result that middleware then changed")
         if not candidates:
             if self._whole:
                 self.divergence = divergence_of(self._seq, "today's agent sends another request", [], today)
@@ -191,6 +197,10 @@ class _StandIn:
 
     async def complete(self, options: CompleteOptions, /) -> ModelCompletion:
         return self.tape.play(self.id, options)
+
+
+def _schemas(tools: Sequence[ToolWire], format: ResponseFormatWire | None) -> str:
+    return json.dumps([*(tool.parameters_schema for tool in tools), format and format.schema], default=pack)
 
 
 def _sent(take: Take) -> tuple[str, list[ChatMessage], list[ToolWire], ResponseFormatWire | None]:

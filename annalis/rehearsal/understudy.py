@@ -10,23 +10,28 @@ from annalis.kernel.accounting.tab import Accounting
 from annalis.kernel.callables import resolved
 from annalis.kernel.compaction.planning import ConversationManager
 from annalis.kernel.effects.scope import Blueprint
-from annalis.kernel.errors import AgentError
 from annalis.kernel.guardrails import Guardrail, Guardrails
 from annalis.kernel.hooks import HookContext, ModelRequest
 from annalis.kernel.messages import ChatMessage
 from annalis.kernel.middleware import AgentMiddleware, Chain, Middleware
 from annalis.kernel.models import ModelCompletion, ModelProvider
 from annalis.kernel.tools import Tool
+from annalis.rehearsal.hindsight import Hindsight
 from annalis.rehearsal.tape import Tape, in_hook
 
 Send = Callable[[ModelRequest], Awaitable[ModelCompletion]]
 
 _HOOKS = ("before_model", "wrap_model", "after_model", "before_tool", "around_tool", "after_tool")
+_OF_REPLIES = ("wrap_model", "after_model", "redact_output")
 _REDACTORS = ("redact_input", "redact_output", "redact_result")
 
 
 def understudy(
-    agent: Blueprint, middleware: Sequence[AgentMiddleware], applied: Collection[str], tape: Tape
+    agent: Blueprint,
+    middleware: Sequence[AgentMiddleware],
+    applied: Collection[str],
+    tape: Tape,
+    note: Callable[[str], None],
 ) -> Blueprint:
     """The log holds replies and results as the middleware named in `applied` left them. It must not do that twice."""
 
@@ -45,9 +50,7 @@ def understudy(
         members = {member: hook(getattr(one, member, None)) for member in _HOOKS}
         members |= {member: getattr(one, member, None) for member in _REDACTORS}
         if name in applied:
-            members["wrap_model"] = members["wrap_model"] and _keeping_reply(members["wrap_model"])
-            members["after_model"] = members["after_model"] and _only_looking(members["after_model"])
-            members["redact_output"] = None
+            members |= {member: Hindsight(name, note).of(member, members[member]) for member in _OF_REPLIES}
         layers.append(Middleware(name, **members))
     managers = [_manager(each, tape) for each in agent.plan.managers]
     tools = {
@@ -88,7 +91,7 @@ def _on_tape(function: Callable[..., Any], tape: Tape) -> Callable[..., Any]:
     async def call(*args: Any) -> Any:
         outer = in_hook.set(True)
         try:
-            return await resolved(function(*(taped(arg) if isinstance(arg, HookContext) else arg for arg in args)))
+            return await resolved(function(*(taped(arg) if type(arg) is HookContext else arg for arg in args)))
         finally:
             in_hook.reset(outer)
 
@@ -101,38 +104,6 @@ async def _outside_hooks(request: Awaitable[ModelCompletion]) -> ModelCompletion
         return await request
     finally:
         in_hook.reset(outer)
-
-
-def _keeping_reply(wrap_model: Callable[..., Any]) -> Callable[..., Any]:
-    async def call(request: ModelRequest, send: Send, ctx: HookContext) -> Any:
-        replies = []
-
-        async def sending(request: ModelRequest) -> ModelCompletion:
-            replies.append(await send(request))
-            return replies[-1]
-
-        try:
-            replies.insert(0, await wrap_model(request, sending, ctx))
-        except Exception:
-            if not replies:
-                raise
-        return replies[-1]
-
-    return call
-
-
-def _only_looking(after_model: Callable[..., Any]) -> Callable[..., Any]:
-    """It may still ask a model, send the answer back, or refuse it. Other errors may come of reading its own work."""
-
-    async def call(*args: Any) -> None:
-        try:
-            await after_model(*args)
-        except AgentError:
-            raise
-        except Exception:
-            return
-
-    return call
 
 
 def _manager(manager: ConversationManager, tape: Tape) -> ConversationManager:

@@ -1,6 +1,8 @@
 """An unchanged agent replays any session, and a changed one is caught where it first matters."""
 
 import asyncio
+import inspect
+import json
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 
 import annalis
 from annalis import (
@@ -104,6 +106,60 @@ def refusing(call, ctx):
 
 def doubling(by=2):
     return Middleware("args", before_tool=lambda call, _: call.args.update(n=call.args["n"] * by))
+
+
+def hooked(**hooks):
+    return {"middleware": [Middleware("m", **hooks)]}
+
+
+def capped(limit, how=lambda: refusing(None, None)):
+    async def around_tool(call, run, ctx):
+        return how() if call.args.get("n", 0) > limit and not call.approved else await run()
+
+    return hooked(around_tool=around_tool)
+
+
+def broken(*_):
+    raise KeyError("bug")
+
+
+def holding():
+    raise annalis.HitlInterrupt([])
+
+
+async def broken_afterwards(subject, inner, ctx):
+    await (inner(subject) if inspect.signature(inner).parameters else inner())
+    broken()
+
+
+async def one_call_a_run(call, run, ctx):
+    ctx.invocation_state["calls"] = ctx.invocation_state.get("calls", 0) + 1
+    if ctx.invocation_state["calls"] > 1:
+        raise ToolRejection("One is enough.")
+    await asyncio.sleep(0.01)
+    return await run()
+
+
+def numbering(request, ctx):
+    ctx.invocation_state["step"] = step = ctx.invocation_state.get("step", 0) + 1
+    request.messages.append(annalis.ChatMessage(role="user", name="note", content=f"step {step}"))
+
+
+async def shortening(call, output, ctx):
+    return (await ctx.ask_model(f"Shorten {output}", named("test:brief", "short"))).text
+
+
+async def slowly(_):
+    await asyncio.sleep(0.01)
+    return "done"
+
+
+def ordered(*names):
+    return create_model("Fields", **dict.fromkeys(names, (int, 0)))
+
+
+def emails(**where):
+    return {"middleware": [mw.pii_redact("email", **{"apply_to_input": True, "apply_to_tool_results": True} | where)]}
 
 
 EXCLAIM = Middleware("exclaim", after_tool=lambda call, output, _: f"{output}!")
@@ -205,6 +261,27 @@ AGENTS = {
     "guardrails": lambda: {"guardrails": Guardrails(guard("nothing"), guard("nothing"))},
     "input refused": lambda: {"guardrails": Guardrails(input=guard("hello 1"))},
     "output refused": lambda: {"guardrails": Guardrails(output=guard("done"))},
+    "deadline_ms": lambda: {"model": Model(slowly), "budgets": annalis.TokenBudgets(deadline_ms=1)},
+    "loose cap": lambda: capped(9),
+    "tight cap": lambda: capped(1),
+    "dry run": lambda: capped(1, lambda: "pretended"),
+    "held by a hook": lambda: capped(1, holding),
+    "broken around_tool": lambda: capped(1, broken),
+    "broken after_tool": lambda: hooked(after_tool=broken),
+    "rejection under a hook": lambda: AGENTS["tool rejection"]() | capped(9),
+    "error under a hook": lambda: AGENTS["tool error"]() | capped(9),
+    "quota": lambda: hooked(around_tool=one_call_a_run) | {"max_parallel_tools": 2},
+    "cache": lambda: {"model": Model(call("look"), call("look"), "done"), "middleware": [mw.tool_cache()]},
+    "shortening": lambda: hooked(after_tool=shortening),
+    "numbering": lambda: hooked(before_model=numbering),
+    "numbering, resumed": lambda: hooked(before_model=numbering) | {"tools": [look, gated]},
+    "watching": lambda: hooked(after_model=lambda *_: None),
+    "redacted result": lambda: emails() | {"tools": [look, raising("pay", ToolRejection("Ask c@example.com"))]},
+    "format fields": lambda: {
+        "model": Model("{}"),
+        "response_format": ResponseFormat(ordered("a", "b"), strategy="provider"),
+    },
+    "tool fields": lambda: {"model": Model("done"), "tools": [replace(pay, schema=ordered("b", "a"))]},
     "budget": lambda: {"budgets": annalis.TokenBudgets(max_tokens=12)},
 }
 
@@ -279,6 +356,28 @@ CHANGES = [
     ),
     ("fallback", {"fallback_models": []}, "-a request to test:spare"),
     ("initial messages", {"initial_messages": []}, "-[user] earlier"),
+    ("loose cap", capped(1), "+the call is rejected"),
+    ("error under a hook", capped(1), "+the call is rejected"),
+    ("loose cap", capped(1, lambda: "pretended"), "+middleware answers"),
+    ("loose cap", capped(1, holding), "+middleware asks for approval"),
+    ("loose cap", capped(1, broken), "+middleware fails"),
+    ("dry run", capped(9), "+the tool runs"),
+    ("held by a hook", capped(9), "+the tool runs"),
+    ("broken around_tool", capped(9), "+the tool runs"),
+    *[("watching", hooked(**{hook: broken}), "bug") for hook in ("after_model", "after_tool")],
+    *[("watching", hooked(**{hook: broken_afterwards}), "bug") for hook in ("wrap_model", "around_tool")],
+    *[("watching", hooked(**{f"redact_{what}": broken}), "run.failed") for what in ("input", "output", "result")],
+    ("watching", hooked(after_model=lambda reply, *_: reply.txet), "txet"),
+    ("watching", hooked(after_model=lambda reply, *_: reply.text), "returned a str"),
+    ("watching", hooked(after_tool=lambda call, output: output), "TypeError"),
+    *[
+        ("redacted result", emails(**{f"apply_to_{what}": False}), "-pii:email")
+        for what in ("input", "output", "tool_results")
+    ],
+    ("guardrails", {"guardrails": Guardrails(input=guard("nothing"))}, "-words"),
+    ("guardrails", {"guardrails": Guardrails(output=guard("nothing"))}, "-words"),
+    ("format fields", {"response_format": ResponseFormat(ordered("b", "a"), strategy="provider")}, '"b": {'),
+    ("tool fields", {"tools": [replace(pay, schema=ordered("a", "b"))]}, '"b": {'),
 ]
 
 
@@ -301,6 +400,65 @@ async def test_what_the_log_cannot_show_is_noted(memory):
     assert "+[system] Other." in str(await check_replay(Agent(agent.options, system_prompt="Other."), "s"))
     await (agent := agent_on(memory, middleware=[EXCLAIM])).run("hi", session_id="t")
     assert "Not compared: what the middleware 'exclaim' makes" in str(await replays(agent, "t"))
+
+
+async def test_a_hook_that_fails_on_its_own_work_is_named(memory):
+    hooks = hooked(
+        after_model=lambda reply, *_: replace(reply, text=reply.text and json.loads(reply.text)["say"]),
+        after_tool=lambda call, output, _: len(output.split()),
+    )
+    await converse(agent := agent_on(memory, model=Model(call("look"), '{"say": "hi"}'), **hooks), 1)
+    report = str(await replays(agent))
+    assert "after_model hook of 'm' raises JSONDecodeError" in report
+    assert "after_tool hook of 'm' raises AttributeError" in report
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "noted"),
+    [
+        ("redaction", emails(pattern="never"), "what 'pii:email' redacts of input"),
+        ("tight cap", capped(9), "whether pay itself or an around_tool hook rejected"),
+    ],
+)
+async def test_a_change_that_the_log_cannot_show_is_noted(memory, kind, change, noted):
+    await converse(agent := agent_on(memory, **AGENTS[kind]()))
+    assert noted in str(await replays(Agent(agent.options, **change)))
+
+
+async def test_a_check_leaves_nothing_in_the_cache(memory):
+    await converse(agent_on(memory, **AGENTS["cache"]()), 1)
+    await replays(fresh := agent_on(memory, **AGENTS["cache"]()))
+    ran = len(RAN)
+    await converse(fresh, 1)
+    assert len(RAN) == ran + 1
+
+
+async def test_runs_of_an_agents_own_session_share_their_invocation_state(memory):
+    agent = agent_on(memory, invocation_state={}, **AGENTS["numbering"]())
+    for said in ("hi", "again"):
+        await agent.run(said)
+    today = Agent(agent.options, invocation_state=(given := {}))
+    assert "share one invocation_state" in str(await replays(today, agent.session_id))
+    assert not given
+
+
+async def test_a_value_that_a_tool_leaves_for_a_hook_is_explained(memory):
+    @tool
+    async def login(ctx: ToolContext) -> None:
+        ctx.invocation_state["in"] = True
+
+    rule = ExecutionPolicy(lambda call, ctx: "allow" if call.name == "login" or ctx.invocation_state else "deny")
+    model = Model(call("login"), call("pay"), "done")
+    await converse(agent := agent_on(memory, model=model, tools=[login, pay], execution_policy=rule), 1)
+    report = await check_replay(agent, "s")
+    assert not report and "If one sets invocation_state for a hook" in str(report)
+    await replays(agent, invocation_state={"in": True})
+
+
+async def test_a_stop_for_deadline_ms_is_taken_from_the_log(memory):
+    await converse(agent := agent_on(memory, **AGENTS["deadline_ms"]()), 1)
+    assert [each.data.code for each in await events(memory, "s", types="run.failed")] == ["BUDGET_EXCEEDED"]
+    await replays(agent)
 
 
 async def test_a_provider_that_a_hook_calls_directly_is_not_reached(memory):
