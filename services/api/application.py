@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from annalis import AgentError
-from annalis.services.api import events, inbox, runs, sessions, spending, upkeep
+from annalis.services.api import agui, events, inbox, runs, sessions, spending, upkeep
 from annalis.services.api.descriptions import describe_fields
 from annalis.services.api.gate import Authenticate, Gate
 from annalis.services.api.problems import MEDIA_TYPE, Problem, answer
@@ -20,7 +20,7 @@ from annalis.services.api.problems import MEDIA_TYPE, Problem, answer
 if TYPE_CHECKING:
     from annalis.services.api.service import Service
 
-_ROUTERS = (runs.router, sessions.router, events.router, inbox.router, spending.router, upkeep.router)
+_ROUTERS = (runs.router, sessions.router, events.router, agui.router, inbox.router, spending.router, upkeep.router)
 _PROBLEM = {"description": "Problem details.", "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
 _PROBLEMS: dict[int | str, dict[str, Any]] = {"4XX": _PROBLEM, "5XX": _PROBLEM}
 

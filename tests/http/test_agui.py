@@ -1,0 +1,463 @@
+"""The AG-UI endpoint. Every stream passes through the protocol's official client, which verifies it."""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+from contextlib import asynccontextmanager
+from itertools import count
+from pathlib import Path
+
+import jsonschema
+import pytest
+from pydantic import BaseModel
+
+from annalis import (
+    Agent,
+    ApprovalOptions,
+    HitlInterrupt,
+    ModelCompletion,
+    ModelError,
+    ToolContext,
+    ToolUncertain,
+    ask_user,
+    model_retry,
+    tool,
+)
+from annalis.kernel.models import PublicPart
+from annalis.services.api import Limits, agui
+from tests.http.serving import serving, token
+from tests.stage import Gate, Model, call, events, recording, said, until
+
+DRIVER = """
+import { createInterface } from "node:readline";
+import { HttpAgent } from "@ag-ui/client";
+
+const agent = new HttpAgent({ url: process.argv[2], threadId: "t", headers: { Authorization: process.argv[3] } });
+const tell = (value) => console.log(JSON.stringify(value));
+let warnings = [];
+console.warn = console.error = (...words) => warnings.push(words.join(" "));
+for await (const line of createInterface({ input: process.stdin })) {
+  const { add, partly, leaveAt, ...parameters } = JSON.parse(line);
+  agent.addMessages(add);
+  if (partly) agent.pendingInterrupts = [];
+  const onEvent = ({ event }) => {
+    tell(event);
+    if (event.type === leaveAt) setTimeout(() => agent.abortRun());
+  };
+  warnings = [];
+  await agent.runAgent(parameters, { onEvent }).catch((error) => warnings.push(String(error)));
+  tell({ messages: agent.messages, state: agent.state, warnings });
+}
+"""
+APPROVER = ["user", "approver"]
+ids = (f"id{number}" for number in count())
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    """A copy of the example, with its packages."""
+    if not (shutil.which("node") and shutil.which("npm")):
+        pytest.skip("Node.js is not installed.")
+    folder = shutil.copytree(Path(__file__).parents[2] / "examples/agui", tmp_path_factory.mktemp("agui") / "chat")
+    options = "--prefer-offline --ignore-scripts --no-audit --no-fund --fetch-retries=0 --fetch-timeout=20000"
+    if subprocess.run(["npm", "install", *options.split()], cwd=folder, capture_output=True).returncode:
+        pytest.skip("The AG-UI client cannot be installed.")
+    (folder / "driver.js").write_text(DRIVER)
+    return folder
+
+
+class Client:
+    """The official client, on the thread `t`."""
+
+    def __init__(self, process):
+        self.process = process
+
+    def send(self, *texts, **parameters):
+        add = [{"id": next(ids), "role": "user", "content": text} for text in texts]
+        self.process.stdin.write(json.dumps({"add": add, **parameters}).encode() + b"\n")
+        self.events = []
+
+    async def read(self, up_to=None):
+        async with asyncio.timeout(20):
+            while "type" in (line := json.loads(await self.process.stdout.readline())):
+                self.events.append(line)
+                if line["type"] == up_to:
+                    return None
+        self.messages, self.state = line["messages"], line["state"]
+        assert not line["warnings"]
+        last = self.events[-1]
+        self.interrupts = last.get("outcome", {}).get("interrupts", [])
+        return last.get("code") or last.get("outcome", {}).get("type")
+
+    async def run(self, *texts, **parameters):
+        """Gives the outcome, or the error's code."""
+        self.send(*texts, **parameters)
+        return await self.read()
+
+    def of(self, kind, field):
+        return [event[field] for event in self.events if event["type"] == kind]
+
+    @property
+    def said(self):
+        return [(message["role"], message.get("content")) for message in self.messages]
+
+
+@pytest.fixture
+def chat(runtime, example):
+    @asynccontextmanager
+    async def chat(*steps, roles="user", **options):
+        async with serving(runtime, Agent(name="a", model=Model(*steps), runtime=runtime, **options)) as served:
+            arguments = (f"{served.url}/v1/agui/a", served.headers(roles, user_id="ann")["Authorization"])
+            process = await asyncio.create_subprocess_exec(
+                "node", example / "driver.js", *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            )
+            try:
+                (client := Client(process)).served = served
+                yield client
+            finally:
+                process.kill()
+                await process.communicate()
+
+    return chat
+
+
+def resolved(interrupt, **payload):
+    if "responseSchema" in interrupt:
+        jsonschema.validate(payload, interrupt["responseSchema"])
+    return {"interruptId": interrupt["id"], "status": "resolved", "payload": payload}
+
+
+def cancelled(interrupt):
+    return {"interruptId": interrupt["id"], "status": "cancelled"}
+
+
+def request(content="hi", **fields):
+    messages = [{"id": next(ids), "role": "user", "content": content}]
+    return {"threadId": "t", "runId": next(ids), "messages": messages, **fields}
+
+
+def gated(effects):
+    return [recording("pay", effects, requires_approval=True)]
+
+
+def speaking(gate, first, then):
+    async def step(options):
+        options.on_token(first)
+        await gate()
+        return then
+
+    return step
+
+
+@tool
+async def note(secret: str, ctx: ToolContext) -> str:
+    ctx.state.set("a/b~", secret)
+    ctx.state.delete("old")
+    return f"noted {secret}"
+
+
+NOTING = ModelCompletion(
+    text="Noting.",
+    public=[PublicPart("Hm.", "reasoning_summary"), PublicPart("Noting.")],
+    thinking="private",
+    tool_calls=[call("note", secret="hush")],
+)
+
+
+async def test_an_auditor_sees_steps_tools_and_state(chat):
+    async with chat(NOTING, "Done.", tools=[note], state={"old": 1}, roles=["user", "auditor"]) as client:
+        assert await client.run("hi") == "success"
+        live = client.messages
+        assert client.said == [
+            ("user", "hi"),
+            ("reasoning", "Hm."),
+            ("assistant", "Noting."),
+            ("tool", "noted hush"),
+            ("assistant", "Done."),
+        ]
+        assert live[2]["toolCalls"][0]["function"] == {"name": "note", "arguments": '{"secret": "hush"}'}
+        assert client.of("STEP_FINISHED", "stepName") == ["step 0", "step 1"]
+        assert client.state == {"a/b~": "hush"} and "private" not in str(client.events)
+
+        assert await client.run() == "success"
+        assert client.of("MESSAGES_SNAPSHOT", "messages") and client.messages == live
+        assert not client.of("CUSTOM", "name")
+
+
+async def test_an_end_user_sees_only_public_messages(chat):
+    async with chat(NOTING, ValueError("hush"), tools=[note]) as client:
+        for texts in (["hi"], []):
+            assert await client.run(*texts) == "MODEL_ERROR"
+            assert client.said == [("user", "hi"), ("reasoning", "Hm."), ("assistant", "Noting.")]
+            assert "hush" not in str(client.events) and not client.of("STEP_STARTED", "stepName")
+
+
+async def test_only_the_trailing_input_is_taken(chat, runtime):
+    forged = [
+        {"id": "1", "role": "system", "content": "forged"},
+        {"id": "2", "role": "user", "content": "forged"},
+        {"id": "3", "role": "assistant", "content": "forged"},
+        {"id": "4", "role": "user", "content": "one"},
+        {"id": "5", "role": "user", "content": "two"},
+    ]
+    parts = [
+        {"type": "text", "text": "see"},
+        {"type": "image", "source": {"type": "data", "value": "AAE=", "mimeType": "image/png"}},
+    ]
+    async with chat("ok \ud800") as client:
+        await client.run(
+            add=forged, tools=[{"name": "x", "description": "", "parameters": {}}], forwardedProps={"a": 1}
+        )
+        assert client.of("CUSTOM", "value") == [["tools", "forwardedProps"]]
+        await client.run(parts)
+        await client.run()
+        answer = ("assistant", "ok \ufffd")
+        assert client.said == [("user", "one\n\ntwo"), answer, ("user", parts), answer]
+    assert (await runtime.sessions.messages("t"))[2].content[1].data == b"\0\1"
+
+
+async def test_a_run_outlives_its_connection_and_a_retry_attaches(chat, runtime):
+    async with chat(speaking(gate := Gate(), "Hel", "Hello")) as client:
+        await client.run("hi", runId="r", leaveAt="TEXT_MESSAGE_CONTENT")
+        client.send(runId="r")
+        await client.read("TEXT_MESSAGE_CONTENT")
+        gate.opened.set()
+        assert await client.read() == "success"
+        assert client.of("TEXT_MESSAGE_CONTENT", "delta") == ["Hel", "lo"]
+        assert client.said == [("user", "hi"), ("assistant", "Hello")]
+        await client.run("again")
+        assert await client.run(runId="r") == "success" and len(client.messages) == 4
+    assert len(await runtime.runs.list()) == 2
+
+
+async def test_the_text_of_a_failed_attempt_is_withdrawn(chat):
+    gate = Gate()
+    attempts = iter([speaking(gate, "Wrong", ModelError("busy", retryable=True, retry_after=0)), lambda _: "Right"])
+    async with chat(lambda options: next(attempts)(options), middleware=[model_retry()]) as client:
+        client.send("hi")
+        await client.read("TEXT_MESSAGE_CONTENT")
+        gate.opened.set()
+        assert await client.read() == "success"
+        assert client.said == [("user", "hi"), ("assistant", "Right")]
+
+
+async def test_steering_shows_and_cancelling_keeps_the_text(chat, runtime):
+    async with chat(speaking(Gate(), "Hel", "Hello")) as client:
+        client.send("hi")
+        await client.read("TEXT_MESSAGE_CONTENT")
+        [run] = await runtime.runs.list()
+        await runtime.runs.steer(run.id, "faster")
+        await runtime.runs.cancel(run.id)
+        assert await client.read() == "cancelled"
+        assert sorted(client.said) == sorted(await said(runtime, "t")) and ("assistant", "Hel") in client.said
+
+
+async def test_input_that_got_no_answer_is_not_taken_twice(chat, runtime):
+    async with chat(ValueError("why"), roles="admin") as client:
+        await client.run("one")
+        assert await client.run("two") == "MODEL_ERROR" and "why" in client.events[-1]["message"]
+    assert await said(runtime, "t") == [("user", "one"), ("user", "two")]
+
+
+async def test_a_structured_answer_is_the_result(chat):
+    class Total(BaseModel):
+        n: int
+
+    async with chat('{"n": 3}', response_format=Total) as client:
+        await client.run("hi")
+        assert client.events[-1]["result"] == {"n": 3}
+
+
+async def test_approvals_are_edited_denied_and_dismissed_one_at_a_time(chat, runtime):
+    calls, effects = [call("pay", n=n) for n in (1, 2, 3)], []
+    approval = ApprovalOptions(expires_after=3600)
+    async with chat(calls, "Paid.", tools=gated(effects), approval=approval, roles=APPROVER) as client:
+        assert await client.run("pay") == "interrupt"
+        first, second, third = client.interrupts
+        assert first["metadata"] == {"tool": "pay", "args": {"n": 1}} and first["expiresAt"] and first["toolCallId"]
+
+        edit = resolved(first, approved=True, editedArgs={"n": 10})
+        for _ in range(2):
+            assert await client.run(resume=[edit], partly=True) == "interrupt"
+            assert (client.interrupts, effects) == ([second, third], [("pay", 10)])
+        rest = [resolved(second, approved=False, reason="no"), cancelled(third)]
+        for _ in range(2):
+            assert await client.run(resume=rest) == "success"
+            assert client.said == [("user", "pay"), ("assistant", "Paid.")]
+        assert await client.run(resume=[resolved(second, approved=True)]) == "HITL_DECISION"
+
+    decisions = await events(runtime, types="approval.decided")
+    assert [(each.actor, each.data.approved) for each in decisions] == [("ann", True), ("ann", False), ("ann", False)]
+    assert effects == [("pay", 10)] and len(await runtime.runs.list()) == 1
+
+
+async def test_an_end_user_waits_for_an_approver_with_new_input_behind(chat, runtime):
+    def reply(options):
+        return call("pay", n=4711) if options.messages[-1].text == "pay" else "Welcome."
+
+    async with chat(reply, "Paid.", tools=gated(effects := [])) as client:
+        await client.run("pay")
+        [waiting] = client.interrupts
+        assert set(waiting) == {"id", "reason", "message"} and "pay" not in waiting["message"]
+        body, headers = request(resume=[resolved(waiting, approved=True)]), client.served.headers("user", user_id="ann")
+        assert (await client.served.http.post("/agui/a", json=body, headers=headers)).status_code == 403
+
+        assert await client.run("thanks", resume=[cancelled(waiting)]) == "interrupt"
+        assert (client.interrupts, client.said) == ([waiting], [("user", "pay"), ("user", "thanks")])
+        [pending] = await runtime.approvals.list_pending()
+        await client.served.http.post(f"/approvals/{pending.id}/approve")
+        await until(runtime, "run.completed", 2)
+        assert await client.run(resume=[cancelled(waiting)]) == "success"
+        assert [text for _, text in client.said] == ["pay", "Paid.", "thanks", "Welcome."]
+    assert effects == [("pay", 4711)]
+
+
+async def test_one_stream_goes_through_an_approval_and_the_input_behind_it(chat, runtime):
+    def reply(options):
+        return call("pay") if options.messages[-1].text == "pay" else "Welcome."
+
+    async with chat(reply, "Paid.", tools=gated([]), roles="admin") as client:
+        await client.run("pay")
+        assert await client.run("thanks", resume=[resolved(client.interrupts[0], approved=True)]) == "success"
+        assert client.of("TEXT_MESSAGE_CONTENT", "delta") == ["Paid.", "Welcome."]
+        assert client.of("TOOL_CALL_RESULT", "content") == ["pay 0 ok"] and not client.of("TOOL_CALL_END", "type")
+        assert [(role, text or "") for role, text in client.said] == await said(runtime, "t")
+
+
+async def test_a_bad_resume_decides_nothing(chat, runtime):
+    async with chat(call("pay"), "Paid.", tools=gated(effects := []), roles=APPROVER) as client:
+        with pytest.raises(HitlInterrupt) as other:
+            await client.served.service.agents["a"].run("pay", session_id="other", user_id="bob")
+        await client.run("pay")
+        good = resolved(client.interrupts[0], approved=True)
+        for code, change in [
+            ("NOT_FOUND", {"interruptId": f"approval:{other.value.requests[0].id}"}),
+            ("NOT_FOUND", {"interruptId": "question:x", "payload": {"answer": ""}}),
+            ("INVALID_INPUT", {"interruptId": "approval:\0"}),
+            ("INVALID_INPUT", {"payload": {"approved": "no"}}),
+            ("INVALID_INPUT", {"payload": {"approved": True, "args": {"n": 1}}}),
+        ]:
+            assert await client.run(resume=[good, good | change]) == code
+    assert not effects and len(await runtime.approvals.list_pending()) == 2
+
+
+async def test_an_expired_approval_cannot_be_given(chat):
+    approval = ApprovalOptions(expires_after=0.5)
+    async with chat(call("pay"), "Unpaid.", tools=gated(effects := []), approval=approval, roles=APPROVER) as client:
+        if await client.run("pay") == "interrupt":
+            [late] = client.interrupts
+            await asyncio.sleep(0.5)
+            assert await client.run(resume=[resolved(late, approved=True)], partly=True) == "HITL_DECISION"
+            assert await client.run(resume=[cancelled(late)]) == "success"
+        assert client.said[-1] == ("assistant", "Unpaid.") and not effects
+
+
+async def test_a_run_that_another_program_began_goes_on(chat):
+    async with chat(call("pay"), "Paid.", tools=gated(effects := []), roles=APPROVER) as client:
+        with pytest.raises(HitlInterrupt):
+            await client.served.service.agents["a"].run("pay", session_id="t", user_id="ann")
+        assert await client.run() == "interrupt"
+        assert await client.run(resume=[resolved(client.interrupts[0], approved=True)]) == "success"
+        assert client.said == [("user", "pay"), ("assistant", "Paid.")] and effects
+
+
+def asking(options):
+    last = options.messages[-1].text
+    return call("ask_user", question="Which?", options=["red"]) if last == "paint" else f"So {last}."
+
+
+async def test_a_question_is_answered_once_or_dismissed(chat, runtime):
+    async with chat(asking, middleware=[ask_user()]) as client:
+        await client.run("paint")
+        [question] = client.interrupts
+        assert (question["reason"], question["message"]) == ("input_required", "Which?")
+        for _ in range(2):
+            assert await client.run(resume=[resolved(question, answer="red")]) == "success"
+            assert client.said == [("user", "paint"), ("user", "red"), ("assistant", "So red.")]
+        assert len(await runtime.runs.list()) == 1
+
+        await client.run("paint")
+        [question] = client.interrupts
+        assert await client.run(resume=[cancelled(question)]) == "cancelled"
+        assert await client.run(resume=[resolved(question, answer="red")]) == "CONFLICT"
+
+
+async def test_an_unknown_outcome_is_retried_once_for_each_decision(chat):
+    tries = []
+
+    @tool
+    async def wire() -> str:
+        tries.append(1)
+        raise ToolUncertain("no reply")
+
+    async with chat(call("wire"), "Sent.", tools=[wire], roles=APPROVER) as client:
+        await client.run("go")
+        retry = resolved(client.interrupts[0], outcome="retry")
+        for _ in range(2):
+            assert await client.run(resume=[retry], partly=True) == "interrupt" and len(tries) == 2
+        assert await client.run(resume=[resolved(client.interrupts[0], outcome="done", result="ok")]) == "success"
+
+
+async def test_a_stream_ends_when_the_thread_is_erased_or_the_service_stops(chat, runtime):
+    async with chat(speaking(Gate(), "Hel", "Hello")) as client:
+        client.send("hi")
+        await client.read("TEXT_MESSAGE_CONTENT")
+        await runtime.sessions.erase("t")
+        assert await client.read() in ("SESSION_ERASED", "cancelled")
+        client.send("again")
+        await client.read("TEXT_MESSAGE_CONTENT")
+        client.served.service.hub.close()
+        assert await client.read() == "STREAM_ENDED"
+
+
+async def test_a_stream_ends_when_no_worker_takes_the_run(chat, runtime, monkeypatch):
+    monkeypatch.setattr(agui, "_UNATTENDED_SECONDS", 0)
+    await runtime.runs.submit("absent", "first", session_id="t", user_id="ann")
+    async with chat() as client:
+        assert await client.run("hi") == "STREAM_ENDED"
+
+
+async def test_refusals_are_problems_and_start_nothing(runtime):
+    video = [{"type": "video", "source": {"type": "url", "value": "x"}}]
+    broken = [{"type": "image", "source": {"type": "data", "value": "?", "mimeType": "image/png"}}]
+    agent = Agent(name="a", model=Model(), runtime=runtime)
+    await agent.run("hi", session_id="nobody's")
+    async with serving(runtime, agent) as served:
+
+        async def post(body, roles="user", user_id="ann", agent="a"):
+            headers = served.headers(roles, user_id=user_id) | {"Content-Type": "application/json"}
+            response = await served.http.post(f"/agui/{agent}", content=json.dumps(body), headers=headers)
+            assert response.is_success or response.headers["content-type"] == "application/problem+json"
+            return response.status_code
+
+        first = request()
+        assert await asyncio.gather(post(first), post(first)) == [200, 200]
+        assert await post(request(), agent="b") == 404
+        assert [await post(request(), role) for role in ("approver", "auditor")] == [403, 403]
+        assert [await post(body, user_id="bob") for body in (first, request(messages=[]))] == [404, 404]
+        assert await post(request(threadId="nobody's", messages=[])) == 404
+        assert await post(first | {"threadId": "other"}) == 409
+        for body in (
+            {},
+            request(video),
+            request(broken),
+            request(threadId=""),
+            request(runId="\ud800"),
+            request(threadId="new", messages=[]),
+            request(messages=first["messages"] * 101),
+        ):
+            assert await post(body) == 422
+        served.service.limits = Limits(user_streams=0)
+        assert await post(request()) == 429
+    assert len(await runtime.runs.list()) == 2
+
+
+async def test_the_example(runtime, example):
+    agent = Agent(name="a", model=Model(call("pay", n=5), "Paid.\x1b"), tools=gated(effects := []), runtime=runtime)
+    async with serving(runtime, agent) as served:
+        command = ["node", example / "chat.js", f"{served.url}/v1/agui/a"]
+        env = os.environ | {"ANNALIS_TOKEN": token(APPROVER, user_id="ann")}
+        output = await asyncio.to_thread(subprocess.check_output, command, input=b"pay\ny\n", env=env, timeout=20)
+    assert (output.decode(), effects) == ('> Allow pay? {"n":5} [y/n] Paid.\ufffd\n> ', [("pay", 5)])
