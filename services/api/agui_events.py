@@ -10,13 +10,13 @@ from annalis.kernel.core.state import State
 from annalis.kernel.log.reading import Entry
 from annalis.kernel.values import plain
 from annalis.services.api.access import Access
-from annalis.services.api.agui_messages import conversation, history, shown
+from annalis.services.api.agui_messages import FROM_LOG, conversation, history, shown
 
 Events = Iterator[ui.BaseEvent]
 
 
 class Translation:
-    """It folds the session from `state` on. `stored` are the ids of the client's messages that are known to be."""
+    """It folds the session from `state` on. `stored` are ids of the client's messages that the log surely has."""
 
     def __init__(self, access: Access, state: State, messages: list[ui.Message], stored: Set[str]) -> None:
         self.state, self._access, self._stored = state.copy(), access, stored
@@ -57,7 +57,7 @@ class Translation:
                     yield from self.snapshot()
             case ev.RunSteered():
                 yield from self.snapshot()
-            case ev.RunQueued() if self._replaced:  # That snapshot took the client's new input away.
+            case ev.RunInput() if self._replaced:  # That snapshot lacked this input, or had it in an earlier place.
                 yield from self.snapshot()
         if self._access.sees_content:
             yield from self._workings(event, said, values)
@@ -75,7 +75,8 @@ class Translation:
         agreed = 0
         for message, (id, role) in zip(messages, self._held.items(), strict=False):
             # Under an id that is not known to be stored, trailing input would come back as new.
-            if message.role == role == "user" and (agreed < answered or id in self._stored):
+            keeps_id = (agreed < answered or id in self._stored) and not id.startswith(FROM_LOG)
+            if keeps_id and message.role == role == "user":
                 message.id = id
             if message.id != id:
                 break

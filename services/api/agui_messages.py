@@ -58,13 +58,13 @@ def history(access: Access, state: State) -> list[ui.Message]:
     """The transcript, and behind it the input that is stored and has yet to join it."""
     queued = [ChatMessage(role="user", content=run.input) for run in state.queue if run.input is not None]
     waiting = [*state.inbox, *(state.active.unchecked if state.active else ()), *queued]
-    return shown(access, [*state.transcript.messages(), *waiting], 0)
+    return [*shown(access, state.transcript.messages(), 0), *shown(access, waiting, 0, f"{FROM_LOG}next_")]
 
 
-def shown(access: Access, messages: Sequence[ChatMessage], start: int) -> list[ui.Message]:
+def shown(access: Access, messages: Sequence[ChatMessage], start: int, prefix: str = FROM_LOG) -> list[ui.Message]:
     """What the caller may see of the transcript's messages from the index `start`."""
     return [
-        _message(each, f"{FROM_LOG}{index}")
+        _message(each, f"{prefix}{index}")
         for index, message in enumerate(messages, start)
         for each in visible(access, [message])
     ]

@@ -22,7 +22,6 @@ from annalis import (
     ToolContext,
     ToolUncertain,
     ask_user,
-    model_retry,
     tool,
 )
 from annalis.kernel.models import PublicPart
@@ -142,6 +141,10 @@ def gated(effects):
     return [recording("pay", effects, requires_approval=True)]
 
 
+def pay_or_greet(options):
+    return call("pay", n=4711) if options.messages[-1].text == "pay" else "Welcome."
+
+
 def speaking(gate, first, then):
     async def step(options):
         options.on_token(first)
@@ -232,15 +235,14 @@ async def test_a_run_outlives_its_connection_and_a_retry_attaches(chat, runtime)
     assert len(await runtime.runs.list()) == 2
 
 
-async def test_the_text_of_a_failed_attempt_is_withdrawn(chat):
-    gate = Gate()
-    attempts = iter([speaking(gate, "Wrong", ModelError("busy", retryable=True, retry_after=0)), lambda _: "Right"])
-    async with chat(lambda options: next(attempts)(options), middleware=[model_retry()]) as client:
+@pytest.mark.parametrize("then", ["Right", ModelError("busy", retryable=True)])
+async def test_text_that_is_replaced_or_breaks_off_is_withdrawn(chat, then):
+    async with chat(speaking(gate := Gate(), "Wrong", then)) as client:
         client.send("hi")
         await client.read("TEXT_MESSAGE_CONTENT")
         gate.opened.set()
-        assert await client.read() == "success"
-        assert client.said == [("user", "hi"), ("assistant", "Right")]
+        assert await client.read() == ("success" if then == "Right" else "MODEL_ERROR")
+        assert client.said == [("user", "hi")] + [("assistant", "Right")] * (then == "Right")
 
 
 async def test_steering_shows_and_cancelling_keeps_the_text(chat, runtime):
@@ -294,10 +296,7 @@ async def test_approvals_are_edited_denied_and_dismissed_one_at_a_time(chat, run
 
 
 async def test_an_end_user_waits_for_an_approver_with_new_input_behind(chat, runtime):
-    def reply(options):
-        return call("pay", n=4711) if options.messages[-1].text == "pay" else "Welcome."
-
-    async with chat(reply, "Paid.", tools=gated(effects := [])) as client:
+    async with chat(pay_or_greet, "Paid.", tools=gated(effects := [])) as client:
         await client.run("pay")
         [waiting] = client.interrupts
         assert set(waiting) == {"id", "reason", "message"} and "pay" not in waiting["message"]
@@ -315,14 +314,12 @@ async def test_an_end_user_waits_for_an_approver_with_new_input_behind(chat, run
 
 
 async def test_one_stream_goes_through_an_approval_and_the_input_behind_it(chat, runtime):
-    def reply(options):
-        return call("pay") if options.messages[-1].text == "pay" else "Welcome."
-
-    async with chat(reply, "Paid.", tools=gated([]), roles="admin") as client:
+    async with chat(pay_or_greet, "Paid.", tools=gated([]), roles="admin") as client:
         await client.run("pay")
         assert await client.run("thanks", resume=[resolved(client.interrupts[0], approved=True)]) == "success"
         assert client.of("TEXT_MESSAGE_CONTENT", "delta") == ["Paid.", "Welcome."]
-        assert client.of("TOOL_CALL_RESULT", "content") == ["pay 0 ok"] and not client.of("TOOL_CALL_END", "type")
+        assert client.of("TOOL_CALL_RESULT", "content") == ["pay 4711 ok"] and not client.of("TOOL_CALL_END", "type")
+        assert len({message["id"] for message in client.messages}) == len(client.messages)
         assert [(role, text or "") for role, text in client.said] == await said(runtime, "t")
 
 
