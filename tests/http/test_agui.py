@@ -104,7 +104,7 @@ class Client:
 
 
 @pytest.fixture
-def chat(runtime, example):
+def chat_on_both_databases(runtime, example):
     @asynccontextmanager
     async def chat(*steps, roles="user", **options):
         async with serving(runtime, Agent(name="a", model=Model(*steps), runtime=runtime, **options)) as served:
@@ -120,6 +120,11 @@ def chat(runtime, example):
                 await process.communicate()
 
     return chat
+
+
+@pytest.fixture
+def chat(chat_on_both_databases, store_path):
+    return chat_on_both_databases
 
 
 def resolved(interrupt, **payload):
@@ -272,8 +277,8 @@ async def test_a_structured_answer_is_the_result(chat):
         assert client.events[-1]["result"] == {"n": 3}
 
 
-async def test_approvals_are_edited_denied_and_dismissed_one_at_a_time(chat, runtime):
-    calls, effects = [call("pay", n=n) for n in (1, 2, 3)], []
+async def test_approvals_are_edited_denied_and_dismissed_one_at_a_time(chat_on_both_databases, runtime):
+    chat, calls, effects = chat_on_both_databases, [call("pay", n=n) for n in (1, 2, 3)], []
     approval = ApprovalOptions(expires_after=3600)
     async with chat(calls, "Paid.", tools=gated(effects), approval=approval, roles=APPROVER) as client:
         assert await client.run("pay") == "interrupt"
@@ -340,15 +345,29 @@ async def test_a_bad_resume_decides_nothing(chat, runtime):
     assert not effects and len(await runtime.approvals.list_pending()) == 2
 
 
-async def test_an_expired_approval_cannot_be_given(chat):
-    approval = ApprovalOptions(expires_after=0.5)
+async def test_an_expired_approval_cannot_be_given(chat, runtime):
+    approval = ApprovalOptions(expires_after=0.05)
     async with chat(call("pay"), "Unpaid.", tools=gated(effects := []), approval=approval, roles=APPROVER) as client:
-        if await client.run("pay") == "interrupt":
-            [late] = client.interrupts
-            await asyncio.sleep(0.5)
-            assert await client.run(resume=[resolved(late, approved=True)], partly=True) == "HITL_DECISION"
-            assert await client.run(resume=[cancelled(late)]) == "success"
+        await client.run("pay")
+        late = {"id": f"approval:{(await until(runtime, 'approval.decided')).data.approval_id}"}
+        assert await client.run(resume=[resolved(late, approved=True)], partly=True) == "HITL_DECISION"
+        assert await client.run(resume=[cancelled(late)]) == "success"
         assert client.said[-1] == ("assistant", "Unpaid.") and not effects
+
+
+async def test_a_held_run_is_an_interrupt_until_it_is_released(chat, runtime):
+    failures = [OSError()]
+
+    def deps(_):
+        if failures:
+            raise failures.pop()
+
+    async with chat(deps=deps) as client:
+        assert await client.run("hi") == "interrupt"
+        [hold] = client.interrupts
+        assert (hold["reason"], hold["metadata"]["cause"]) == ("annalis:held", "deps_failed")
+        await runtime.runs.release(hold["metadata"]["runId"])
+        assert await client.run(resume=[cancelled(hold)]) == "success"
 
 
 async def test_a_run_that_another_program_began_goes_on(chat):
