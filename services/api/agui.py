@@ -4,13 +4,14 @@ import json
 import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
+from datetime import timedelta
 from hashlib import sha256
 from typing import Any
 
 from ag_ui import core as ui
 from fastapi import APIRouter, Response
 
-from annalis import AgentError, AgentResult, ErrorCode, InvalidInput
+from annalis import AgentError, AgentResult, ErrorCode
 from annalis.history import no_session
 from annalis.kernel import events as ev
 from annalis.kernel.core.admission import is_attended
@@ -28,12 +29,14 @@ from annalis.services.api.agui_messages import input_of, trailing_input
 from annalis.services.api.events import STREAMED
 from annalis.services.api.hub import Filter
 from annalis.services.api.problems import Problem
-from annalis.services.api.starting import scoped_key, start_run
+from annalis.services.api.starting import _is_in_use, scoped_key, start_run
 from annalis.services.api.streams import EventStream
 
 router = APIRouter(tags=["ag-ui"])
 
 _UNATTENDED_SECONDS = 60
+_BEFORE_EXPIRY = timedelta(seconds=5)
+"""Nothing is written for an expired token, not even the event that must end the stream."""
 _CUT_SHORT = "The stream has ended, and the run has not. Send the request again to follow it."
 
 
@@ -45,10 +48,10 @@ async def run_agui(access: User, agent: PathId, body: ui.RunAgentInput) -> Respo
     checked_id("threadId", body.thread_id)
     checked_id("runId", body.run_id)
     engine, stream = (await access.runtime._parts()).engine, access.stream(body.thread_id)
-    if await engine.store.last_row(stream.key) and not await access.owns(stream):
-        raise no_session(stream.id, stream.tenant)
     position = await engine.store.last_position()
     exchange = _Exchange(access, engine, body, position, await engine.journals.open(stream))
+    if await _is_in_use(engine.store, stream) and not await access.owns(stream):
+        raise no_session(stream.id, stream.tenant)
     response = EventStream(access, exchange.chunks())  # First, since it may refuse.
     await access.service.detached(exchange.act(agent))
     return response
@@ -75,8 +78,8 @@ class _Exchange:
         content, retried = input_of(new), await registered(access, body.run_id)
         if retried:
             same_session(retried, stream.id)
-        if not (new or self._seq or retried):
-            raise InvalidInput("A new thread needs messages that end with the user's.")
+        if not new:
+            await access.session(stream.id)
         try:
             if body.resume:
                 await resume(access, stream, state, body.resume)
@@ -117,7 +120,8 @@ class _Exchange:
             yield await self._ending()
             return
         wanted = Filter(Selection.of(self._stream.tenant, self._stream.id))
-        batches = self._access.service.hub.follow(wanted, self._position, self._access.principal.expires_at)
+        expiry = self._access.principal.expires_at
+        batches = self._access.service.hub.follow(wanted, self._position, expiry and expiry - _BEFORE_EXPIRY)
         async with aclosing(batches):
             async for items in batches:
                 ended, frames = False, list[bytes]()

@@ -1,4 +1,4 @@
-"""The AG-UI endpoint. Every stream passes through the protocol's official client, which verifies it."""
+"""The AG-UI endpoint. The protocol's official client reads the streams, and so verifies them."""
 
 import asyncio
 import json
@@ -25,8 +25,8 @@ from annalis import (
     tool,
 )
 from annalis.kernel.models import PublicPart
-from annalis.services.api import Limits, agui
-from tests.http.serving import serving, token
+from annalis.services.api import Limits, Principal, Tokens, agui
+from tests.http.serving import SECRET, frames, serving, token
 from tests.stage import Gate, Model, call, events, recording, said, until
 
 DRIVER = """
@@ -358,7 +358,7 @@ async def test_an_expired_approval_cannot_be_given(chat, runtime):
 async def test_a_held_run_is_an_interrupt_until_it_is_released(chat, runtime):
     failures = [OSError()]
 
-    def deps(_):
+    def deps(*_):
         if failures:
             raise failures.pop()
 
@@ -435,6 +435,13 @@ async def test_a_stream_ends_when_no_worker_takes_the_run(chat, runtime, monkeyp
         assert await client.run("hi") == "STREAM_ENDED"
 
 
+async def test_a_stream_ends_ahead_of_its_token(runtime):
+    async with serving(runtime, Agent(name="a", model=Model(Gate()), runtime=runtime)) as served:
+        headers = {"Authorization": f"Bearer {Tokens(SECRET).issue(Principal('user', 'default', 'ann'), 5)}"}
+        response = await served.http.post("/agui/a", json=request(), headers=headers)
+        assert [frame["data"].get("code") async for frame in frames(response)] == [None, "STREAM_ENDED"]
+
+
 async def test_refusals_are_problems_and_start_nothing(runtime):
     video = [{"type": "video", "source": {"type": "url", "value": "x"}}]
     broken = [{"type": "image", "source": {"type": "data", "value": "?", "mimeType": "image/png"}}]
@@ -453,7 +460,7 @@ async def test_refusals_are_problems_and_start_nothing(runtime):
         assert await post(request(), agent="b") == 404
         assert [await post(request(), role) for role in ("approver", "auditor")] == [403, 403]
         assert [await post(body, user_id="bob") for body in (first, request(messages=[]))] == [404, 404]
-        assert await post(request(threadId="nobody's", messages=[])) == 404
+        assert [await post(request(threadId=name, messages=[])) for name in ("nobody's", "new")] == [404, 404]
         assert await post(first | {"threadId": "other"}) == 409
         for body in (
             {},
@@ -461,11 +468,10 @@ async def test_refusals_are_problems_and_start_nothing(runtime):
             request(broken),
             request(threadId=""),
             request(runId="\ud800"),
-            request(threadId="new", messages=[]),
             request(messages=first["messages"] * 101),
         ):
             assert await post(body) == 422
-        served.service.limits = Limits(user_streams=0)
+        served.service.streams["default", "ann"] += Limits().user_streams
         assert await post(request()) == 429
     assert len(await runtime.runs.list()) == 2
 
