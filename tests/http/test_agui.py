@@ -26,6 +26,7 @@ from annalis import (
 )
 from annalis.kernel.models import PublicPart
 from annalis.services.api import Limits, Principal, Tokens, agui
+from annalis.services.api.gate import caller_of
 from tests.http.serving import SECRET, frames, serving, token
 from tests.stage import Gate, Model, call, events, recording, said, until
 
@@ -355,18 +356,19 @@ async def test_an_expired_approval_cannot_be_given(chat, runtime):
         assert client.said[-1] == ("assistant", "Unpaid.") and not effects
 
 
-async def test_a_held_run_is_an_interrupt_until_it_is_released(chat, runtime):
+async def test_a_held_run_is_an_interrupt_until_it_is_released(chat):
     failures = [OSError()]
 
     def deps(*_):
         if failures:
-            raise failures.pop()
+            raise failures[0]
 
     async with chat(deps=deps) as client:
         assert await client.run("hi") == "interrupt"
         [hold] = client.interrupts
         assert (hold["reason"], hold["metadata"]["cause"]) == ("annalis:held", "deps_failed")
-        await runtime.runs.release(hold["metadata"]["runId"])
+        failures.clear()
+        await client.served.http.post(f"/runs/{hold['metadata']['runId']}/resume")
         assert await client.run(resume=[cancelled(hold)]) == "success"
 
 
@@ -471,7 +473,7 @@ async def test_refusals_are_problems_and_start_nothing(runtime):
             request(messages=first["messages"] * 101),
         ):
             assert await post(body) == 422
-        served.service.streams["default", "ann"] += Limits().user_streams
+        served.service.streams[caller_of(Principal("user", "default", "ann"))] += Limits().user_streams
         assert await post(request()) == 429
     assert len(await runtime.runs.list()) == 2
 
