@@ -18,6 +18,7 @@ from annalis.kernel.errors import InvalidInput
 from annalis.kernel.exporting import span_exporters
 from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import DEFAULT_TENANT, Stream
+from annalis.kernel.log.erasure import wiped_at
 from annalis.kernel.log.reading import Entry
 from annalis.kernel.stores.port import Store
 from annalis.kernel.tracing import is_disabled
@@ -57,13 +58,14 @@ async def _spans_of(store: Store, stream: Stream) -> tuple[ReadableSpan, ...]:
     tracer, latest = provider.get_tracer(otel.SCOPE), 0
     root: Span = INVALID_SPAN
     spans = Spans(tracer, stream, lambda traceparent: (root, otel.remote(traceparent)))
+    with_content, wiped = spans.with_content, await wiped_at(store, stream.key)
 
     def take(entry: Entry, state: State) -> None:
         nonlocal root, latest
         at = (datetime.fromisoformat(entry.envelope["time"]) - _EPOCH) // timedelta(microseconds=1) * 1000
         if root is INVALID_SPAN:
             root = tracer.start_span("session", Context(), attributes=spans.session, start_time=at)
-        latest = max(latest, at)
+        latest, spans.with_content = max(latest, at), with_content and entry.row.seq > wiped
         spans.take(entry.run_id, entry.data, state, at)
 
     await fold(store, stream.key, Folded.empty(stream.key), until=take)

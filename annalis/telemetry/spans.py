@@ -35,7 +35,7 @@ class Spans:
         """By run."""
         self._tracer, self._place, self._on_end = tracer, place, on_end
         self.session = {"gen_ai.conversation.id": stream.id, "annalis.tenant.id": stream.tenant}
-        self._content = captures_content()
+        self.with_content = captures_content()
 
     def stretch(self, agent: str, parent: Span, at: int, linked: Span | None = None) -> Stretch:
         labels = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent}
@@ -59,7 +59,7 @@ class Spans:
             stretch = self._take_up(run, at)
         stretch.latest = at
         match event:
-            case ev.RunInput() if self._content and event.input is not None:
+            case ev.RunInput() if self.with_content and event.input is not None:
                 asked = ChatMessage(role="user", content=event.input)
                 stretch.span.set_attribute("gen_ai.input.messages", content.messages([asked]))
             case ev.RunClaimed():
@@ -115,7 +115,7 @@ class Spans:
                 self.close(stretch, "cancelled", at, "cancelled", event.reason)
             case ev.RunCompleted():
                 run = _run_in(state, run_id)
-                answer = [ChatMessage(role="assistant", content=run.text)] if self._content and run else []
+                answer = [ChatMessage(role="assistant", content=run.text)] if self.with_content and run else []
                 _finished(stretch.span, event.stop_reason, answer)
                 self.close(stretch, "completed", at)
 
@@ -138,7 +138,7 @@ class Spans:
         chat.request = event
         if event.purpose:
             chat.span.set_attribute("annalis.request.purpose", event.purpose)
-        if self._content and chat.span.is_recording():
+        if self.with_content and chat.span.is_recording():
             chat.span.set_attribute("gen_ai.input.messages", content.news(event, state))
             if not event.purpose and state.definition and (prompt := state.definition.system_prompt):
                 chat.span.set_attribute("gen_ai.system_instructions", content.instructions(prompt))
@@ -159,9 +159,9 @@ class Spans:
         if isinstance(event, ev.ModelFailed):
             return self._end(chat, at, event.reason, event.message)
         said = []
-        if self._content and isinstance(event, ev.ModelConsulted):
+        if self.with_content and isinstance(event, ev.ModelConsulted):
             said = [ChatMessage(role="assistant", content=event.text)]
-        elif self._content and chat.request:
+        elif self.with_content and chat.request:
             said = content.reply(chat.request, state)
         _finished(chat.span, event.finish_reason, said)
         return self._end(chat, at)
@@ -171,7 +171,7 @@ class Spans:
         if repeated := stretch.parts.pop(event.call_id, None):
             self._end(repeated, at, "lost")
         labels = stretch.labels | {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": event.tool}
-        call = state.active.call(event.call_id) if self._content and state.active else None
+        call = state.active.call(event.call_id) if self.with_content and state.active else None
         attributes = {
             **labels,
             "gen_ai.tool.call.id": event.call_id,
@@ -190,7 +190,7 @@ class Spans:
             about = {"gen_ai.tool.call.id": event.call_id, "annalis.tool.reason": reason}
             stretch.span.add_event(event.type, present(about), at)
         elif isinstance(event, ev.ToolCompleted):
-            if self._content:
+            if self.with_content:
                 result = event.output if event.content is None else text_of(event.content)
                 call.span.set_attribute("gen_ai.tool.call.result", content.value(result))
             self._end(call, at)

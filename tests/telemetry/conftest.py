@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from annalis.kernel.tracing import is_on
 from tests.telemetry.collecting import Host, receiving
 
 
@@ -10,6 +11,7 @@ def _no_telemetry_from_outside(monkeypatch):
     for name in list(os.environ):
         if name.startswith("OTEL_"):
             monkeypatch.delenv(name)
+    is_on()  # It reads the variables once, so those that a test sets cannot turn it on for later tests.
 
 
 @pytest.fixture

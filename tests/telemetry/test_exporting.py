@@ -145,3 +145,15 @@ async def test_an_exported_session_links_to_its_live_trace(collector, store_url,
     collector.status = 400
     with pytest.raises(ConnectionError, match="took 0 of 3"):
         await export_trace(runtime, "s")
+
+
+async def test_an_erased_session_is_exported_without_content(collector, runtime, monkeypatch):
+    agent = Agent(model=Model(), runtime=runtime)
+    await agent.run("hi", session_id="s")
+    await runtime.sessions.erase("s")
+    await agent.run("hi", session_id="s")
+    for name, value in collector.env(**{CONTENT: "true"}).items():
+        monkeypatch.setenv(name, value)
+    await export_trace(runtime, "s")
+    chats = [span for span in collector.spans if span.name == "chat model"]
+    assert ["gen_ai.input.messages" in span.attributes for span in chats] == [False, True]

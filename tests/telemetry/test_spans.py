@@ -5,7 +5,18 @@ import pytest
 from opentelemetry.sdk.trace import SpanProcessor
 from opentelemetry.trace import SpanKind
 
-from annalis import Agent, AgentError, ErrorCode, ModelCompletion, ModelError, RunSuspended, Worker, tool
+from annalis import (
+    Agent,
+    AgentError,
+    CostOptions,
+    ErrorCode,
+    ModelCompletion,
+    ModelError,
+    RunSuspended,
+    Worker,
+    metered_operation,
+    tool,
+)
 from annalis.telemetry import watch_lag
 from annalis.telemetry.instruments import MOST_VALUES
 from tests.accounting.shop import EXAMPLE, Acme, catalog, spender
@@ -61,6 +72,20 @@ async def test_an_unknown_cost_is_not_zero(host, runtime):
         assert span.attributes["annalis.cost.known"] is False and "annalis.cost.amount" not in span.attributes
     assert not host.points("annalis.cost")
     assert [point.value for point in host.points("annalis.cost.unknown")] == [1]
+
+
+async def test_what_a_tool_meters_is_counted_once(host, runtime):
+    @tool
+    async def scan() -> str:
+        async with metered_operation("acme:m") as operation:
+            operation.record(EXAMPLE)
+        return "ok"
+
+    cost = CostOptions(catalog=catalog())
+    await agent(runtime, model=Acme(EXAMPLE, call("scan"), "done"), tools=[scan], cost=cost).run("hi")
+    assert host.named(RUN)[0].attributes["annalis.cost.amount"] == 0.216
+    assert sorted(point.value for point in host.points("annalis.cost")) == [0.072, 0.144]
+    assert not host.points("annalis.cost.unknown")
 
 
 async def test_each_physical_attempt_has_a_span(host, runtime):
