@@ -45,7 +45,7 @@ class _Connection(HttpToolsProtocol):
             part, rest = rest[:room], rest[room:]
             self._head_bytes += len(part)
             super().data_received(part)
-            if self._head_bytes:
+            if self._head_bytes and (self.cycle is None or self.cycle.response_complete):
                 self._expect_head()
         return None
 

@@ -4,6 +4,7 @@ A follower that is behind, at its start or after a burst, reads the store by its
 pass through `Filter.choose`.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -69,10 +70,19 @@ class Filter:
 
 
 class _Follower:
-    __slots__ = ("items", "live", "news", "size")
+    __slots__ = ("alarm", "items", "live", "news", "size")
 
     def __init__(self) -> None:
         self.items, self.size, self.live, self.news = list[Item](), 0, True, Signal()
+        self.alarm: asyncio.TimerHandle | None = None
+
+    def wake_within(self, seconds: float) -> None:
+        """An alarm that is set stays, so that an event costs no timer."""
+        self.alarm = self.alarm or asyncio.get_running_loop().call_later(seconds, self._ring)
+
+    def _ring(self) -> None:
+        self.alarm = None
+        self.news.set()
 
     def take(self, items: list[Item], size: int) -> None:
         """With more than it has room for, it is left to read the store."""
@@ -128,7 +138,8 @@ class Hub:
                         yield []  # The last word is the caller's, whose token may have expired.
                         return
                     if not follower.items:
-                        await follower.news.wait(min(left, _IDLE_SECONDS))
+                        follower.wake_within(min(left, _IDLE_SECONDS))
+                        await follower.news.wait()
                     items, follower.items, follower.size = follower.items, [], 0
                     items = [item for item in items if item.position > after]
                     after = items[-1].position if items else after
@@ -142,6 +153,8 @@ class Hub:
         return follower
 
     def _leave(self, wanted: Filter, follower: _Follower) -> None:
+        if follower.alarm:
+            follower.alarm.cancel()
         filters = self._followers[wanted.scope]
         filters[wanted].discard(follower)
         if not filters[wanted]:

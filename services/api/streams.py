@@ -26,6 +26,7 @@ class EventStream(Response):
         self.init_headers({"X-Accel-Buffering": "no", **headers})
         self._chunks, self._service, self._caller = chunks, access.service, caller_of(access.principal)
         self._principal = access.principal
+        self._blocked_since: float | None = None
         most = self._service.limits.user_streams if access.principal.user_id else self._service.limits.streams
         if self._service.streams[self._caller] >= most:
             raise HTTPException(429, f"The limit is {most:,} open streams.", {"Retry-After": "1"})
@@ -37,10 +38,10 @@ class EventStream(Response):
 
         streams = self._service.streams
         streams[self._caller] += 1
-        tasks = [asyncio.create_task(self._write(send)), asyncio.create_task(hang_up())]
+        tasks = list(map(asyncio.create_task, (self._write(send), hang_up(), self._stall())))
         try:
             await next(asyncio.as_completed(tasks))
-        except OSError:  # The reader has left, or stalled. It goes on from the last id that it got whole.
+        except OSError:  # The reader has left. It goes on from the last id that it got whole.
             pass
         finally:
             streams[self._caller] -= 1
@@ -50,14 +51,23 @@ class EventStream(Response):
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    async def _stall(self) -> None:
+        """Return once a write has waited too long. A timeout around each would cost as much as the write."""
+        loop, limit, waited = asyncio.get_running_loop(), self._service.limits.stall_seconds, 0.0
+        while waited < limit:
+            await asyncio.sleep(limit - waited)
+            waited = 0 if self._blocked_since is None else loop.time() - self._blocked_since
+
     async def _write(self, send: Send) -> None:
         loop = asyncio.get_running_loop()
 
         async def write(chunk: bytes, more: bool = True) -> None:
             for start in range(0, len(chunk) or 1, _PIECE_BYTES):  # So that a large event is not taken for a stall.
-                async with asyncio.timeout(self._service.limits.stall_seconds):
-                    piece = chunk[start : start + _PIECE_BYTES]
-                    await send({"type": "http.response.body", "body": piece, "more_body": more})
+                self._blocked_since = loop.time()
+                await send(
+                    {"type": "http.response.body", "body": chunk[start : start + _PIECE_BYTES], "more_body": more}
+                )
+            self._blocked_since = None
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         written = loop.time()

@@ -1,6 +1,7 @@
 """`annalis serve`, and its tokens."""
 
 import asyncio
+import gc
 import os
 import secrets
 import socket
@@ -89,6 +90,7 @@ def serve(
             shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
             say(f"http://{shown}:{listener.getsockname()[1]}/" + ("" if given else f"#token={token}"))
             note(f"Serving {', '.join(service.agents) or 'the log'}. Ctrl-C stops it.")
+            gc.freeze()  # A full collection would go through all that was imported, while every stream waits.
             await server.serve([listener])
 
     server = Server(config)

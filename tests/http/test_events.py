@@ -251,3 +251,21 @@ async def test_a_follower_lives_through_a_crash_of_postgres(postgres_server):
             async with aclosing(frames(response)) as live:
                 assert (await take(live, 1))[0]["data"]["run_id"] == run["id"]
             await answer(served.http.get("/ready"))
+
+
+async def test_any_server_is_told_to_drop_a_reader_that_stalls(runtime, store_path):
+    async def send(message):
+        sent.append(message)
+        if message.get("body"):
+            await asyncio.Future()
+
+    sent, headers = [], [(b"authorization", f"Bearer {SECRET}".encode())]
+    scope = {"type": "http", "method": "GET", "path": "/v1/events", "query_string": b"", "headers": headers}
+    await note(runtime)
+    async with serving(runtime, limits=Limits(stall_seconds=0.05)) as served:
+        async with served.http.stream("GET", "/events") as idle, aclosing(frames(idle)) as live:
+            async with asyncio.timeout(30):
+                await served.service.app(scope, asyncio.Queue().get, send)
+            assert sent[-1]["more_body"] and sum(served.service.streams.values()) == 1
+            await note(runtime)
+            assert [frame["id"] for frame in await take(live, 2)] == ["1", "2"]

@@ -1,0 +1,55 @@
+"""The OpenAPI document, and requests that are generated from it.
+
+For a longer run: ANNALIS_TEST_EXAMPLES=200 pytest tests/http/test_schema.py --timeout 0
+"""
+
+import asyncio
+import os
+import sys
+from contextlib import suppress
+
+from annalis import Agent, RunSuspended
+from annalis.services.api import Limits
+from tests.http.serving import SECRET, serving
+from tests.stage import Model, call, recording
+
+CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+
+
+async def test_fields_are_described(runtime, store_path):
+    async with serving(runtime) as served:
+        document = (await served.http.get(f"{served.url}/openapi.json")).json()
+    schemas = document["components"]["schemas"]
+    for name, field, text in (
+        ("NewRun", "session_id", "a new one"),
+        ("RunState", "detail", "Why it is suspended"),
+        ("Page_SessionInfo_", "next", "next page"),
+        ("SessionSnapshot", "position", "watermark"),
+        ("ErasureReport", "forks", "inherited"),
+    ):
+        assert text in schemas[name]["properties"][field]["description"]
+    refusal = document["paths"]["/v1/runs"]["post"]["responses"]["4XX"]["content"]["application/problem+json"]
+    assert "ErrorCode" in refusal["schema"]["properties"]["code"]["description"]
+
+
+async def test_generated_requests_cause_no_server_error_and_no_answer_outside_the_schema(runtime, store_path, tmp_path):
+    tools = [recording("refund", [], requires_approval=True)]
+    agent = Agent(name="0", model=Model(call("refund"), "done"), tools=tools, runtime=runtime)
+    with suppress(RunSuspended):
+        await agent.run("x", session_id="0", user_id="0", run_id="0")  # The id that generators try first.
+    examples = os.getenv("ANNALIS_TEST_EXAMPLES")
+    (tmp_path / "schemathesis.toml").write_text('[parameters]\n"query.follow" = "false"\n"query.wait" = 0\n')
+    async with serving(runtime, agent, limits=Limits(requests_per_second=1e6)) as served:
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"),
+            *("run", f"{served.url}/openapi.json", "--header", f"Authorization: Bearer {SECRET}", "--checks", CHECKS),
+            *("--seed", "1", "--generation-database", "none", "--suppress-health-check", "all", "--no-shrink"),
+            *("--max-examples", examples or "6", "--phases", "coverage,fuzzing" if examples else "fuzzing"),
+            *("--request-timeout", "10", "--continue-on-failure"),
+            cwd=tmp_path,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+        )
+        output = (await process.communicate())[0].decode()
+    print(output)
+    assert process.returncode == 0
