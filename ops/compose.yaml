@@ -1,5 +1,5 @@
-# A small fleet. POSTGRES_PASSWORD=... docker compose --file ops/compose.yaml up --build
-# No port is published: NATS asks for no credentials here, and its stream holds every conversation.
+# A small fleet. POSTGRES_PASSWORD=... ANNALIS_TOKEN=... docker compose --file ops/compose.yaml up --build
+# Only the HTTP API is published, on loopback: NATS asks for no credentials here, and its stream holds every conversation.
 name: annalis
 
 x-annalis: &annalis
@@ -8,7 +8,7 @@ x-annalis: &annalis
     dockerfile: ops/Dockerfile
   init: true
   restart: unless-stopped
-  environment:
+  environment: &environment
     ANNALIS_STORE: postgresql://annalis@postgres:5432/annalis
     PGPASSWORD: ${POSTGRES_PASSWORD:?choose a password}
     ANNALIS_NATS: nats://nats:4222
@@ -53,6 +53,16 @@ services:
     stop_grace_period: 45s # Longer than the 30 seconds that calls get to end.
     deploy:
       replicas: 2
+
+  serve:
+    <<: *annalis
+    command: [serve, "${ANNALIS_APP:-support.py:agent}", --host, 0.0.0.0]
+    environment:
+      <<: *environment
+      ANNALIS_TOKEN: ${ANNALIS_TOKEN:?make one with openssl rand -hex 32}
+    ports:
+      - 127.0.0.1:8000:8000
+    stop_grace_period: 45s
 
 volumes:
   postgres:

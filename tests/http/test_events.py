@@ -263,6 +263,7 @@ async def test_any_server_is_told_to_drop_a_reader_that_stalls(runtime, store_pa
     scope = {"type": "http", "method": "GET", "path": "/v1/events", "query_string": b"", "headers": headers}
     await note(runtime)
     async with serving(runtime, limits=Limits(stall_seconds=0.05)) as served:
+        assert not served.service.streams
         async with served.http.stream("GET", "/events") as idle, aclosing(frames(idle)) as live:
             async with asyncio.timeout(30):
                 await served.service.app(scope, asyncio.Queue().get, send)

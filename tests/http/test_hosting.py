@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from annalis.services.api import Principal, Service
 from annalis.services.api.hub import Hub
 from tests.http.serving import SECRET, answer, eventually, listening, serving, streamed
 from tests.stage import Model, fails
+from tests.test_docs import run_examples
 
 RUN = {"agent": "a", "input": "x", "session_id": "a/b"}
 OPERATOR = {"Authorization": f"Bearer {SECRET}"}
@@ -156,3 +158,15 @@ async def test_a_worker_of_its_own_says_at_once_that_it_has_died(runtime, store_
     with pytest.raises(TypeError):
         async with Worker(agent_of(runtime)):
             await eventually(lambda: "worker has died" in caplog.text)
+
+
+async def test_the_example_of_the_manual(runtime, store_path):
+    async def find_account(header):
+        return SimpleNamespace(company="acme", id="ann") if header == "ann" else None
+
+    page = {"agent": agent_of(runtime), "find_account": find_account}
+    app = (await run_examples("docs/http.md", None, None, **page))["app"]
+    async with app.router.lifespan_context(app), in_process(app, "http://host/agents/v1") as http:
+        await answer(http.post("/runs", json=RUN), 401)
+        run = await answer(http.post("/runs?wait=30", json=RUN, headers={"Authorization": "ann"}), 202)
+        assert (run["user_id"], run["text"]) == ("ann", "done")
