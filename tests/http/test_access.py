@@ -50,6 +50,7 @@ RULES = {
     "GET /v1/sessions/{session_id}/request": Rule("auditor"),
     "GET /v1/sessions/{session_id}/verification": Rule("auditor"),
     "GET /v1/sessions/{session_id}/story": Rule("auditor"),
+    "GET /v1/sessions/{session_id}/events/{seq}": Rule("auditor"),
     "POST /v1/sessions/{session_id}/forks": Rule("user"),
     "DELETE /v1/users/{user_id}": Rule(""),
     "GET /v1/events": Rule("user auditor", query="follow=false&session_id={session_id}"),
@@ -119,7 +120,7 @@ async def ask(served, route, ids, headers, more=""):
     rule, (method, path) = RULES[route], route.split()
 
     def filled(text):
-        return re.sub(r"\{(\w+)\}", lambda found: {"agent": "plain", "name": "runs", **ids}[found[1]], text)
+        return re.sub(r"\{(\w+)\}", lambda found: {"agent": "plain", "name": "runs", "seq": "1", **ids}[found[1]], text)
 
     url = filled(f"{served.url}{path}?{rule.query}{more}")
     return await served.http.request(method, url, json=json.loads(filled(json.dumps(rule.body))), headers=headers)

@@ -6,12 +6,12 @@ For a longer run: ANNALIS_TEST_EXAMPLES=200 pytest tests/http/test_schema.py --t
 import asyncio
 import os
 import sys
-from contextlib import suppress
 
-from annalis import Agent, RunSuspended
+import pytest
+
 from annalis.services.api import Limits
 from tests.http.serving import SECRET, serving
-from tests.stage import Model, call, recording
+from tests.http.test_access import agent_of, ids_of_ann
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
@@ -32,20 +32,26 @@ async def test_fields_are_described(runtime, store_path):
     assert "ErrorCode" in refusal["schema"]["properties"]["code"]["description"]
 
 
-async def test_generated_requests_cause_no_server_error_and_no_answer_outside_the_schema(runtime, store_path, tmp_path):
-    tools = [recording("refund", [], requires_approval=True)]
-    agent = Agent(name="0", model=Model(call("refund"), "done"), tools=tools, runtime=runtime)
-    with suppress(RunSuspended):
-        await agent.run("x", session_id="0", user_id="0", run_id="0")  # The id that generators try first.
-    examples = os.getenv("ANNALIS_TEST_EXAMPLES")
-    (tmp_path / "schemathesis.toml").write_text('[parameters]\n"query.follow" = "false"\n"query.wait" = 0\n')
+@pytest.mark.parametrize("real_ids", [True, False])
+async def test_generated_requests_cause_no_server_error_and_keep_to_the_schema(runtime, store_path, tmp_path, real_ids):
+    ids = await ids_of_ann(runtime) | {"agent": "plain", "name": "runs"}
+    fixed = {"query.follow": "false", "query.wait": "0"}
+    agent, examples = agent_of(runtime), os.getenv("ANNALIS_TEST_EXAMPLES")
+    if real_ids:
+        fixed |= {f"path.{name}": value for name, value in ids.items()} | {
+            "body.agent": "plain",
+            "query.tenant": "acme",
+        }
+    lines = ["[parameters]", *(f'"{name}" = "{value}"' for name, value in fixed.items())]
+    (tmp_path / "schemathesis.toml").write_text("\n".join(lines))
     async with serving(runtime, agent, limits=Limits(requests_per_second=1e6)) as served:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"),
             *("run", f"{served.url}/openapi.json", "--header", f"Authorization: Bearer {SECRET}", "--checks", CHECKS),
             *("--seed", "1", "--generation-database", "none", "--suppress-health-check", "all", "--no-shrink"),
-            *("--max-examples", examples or "6", "--phases", "coverage,fuzzing" if examples else "fuzzing"),
+            *("--max-examples", examples or "4", "--phases", "coverage,fuzzing" if examples else "fuzzing"),
             *("--request-timeout", "10", "--continue-on-failure"),
+            *(("--exclude-method", "DELETE") if real_ids else ()),
             cwd=tmp_path,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
