@@ -1,5 +1,5 @@
 # Sourced by ops/demo and ops/test, which set $root. It installs into .venv and .tools, except that root
-# gets Debian's PostgreSQL if there is neither a server nor conda.
+# gets Debian's Chromium, and its PostgreSQL if there is neither a server nor conda.
 
 fail() {
     printf '%s\n' "$@" >&2
@@ -73,6 +73,16 @@ need_postgres() {
         >"$root/.tools/install.log" 2>&1 && has postgres || fail \
         "Could not install PostgreSQL from conda-forge or Debian; .tools/install.log says why." \
         "Get it from your package manager (on macOS: brew install postgresql), and put postgres on PATH."
+}
+
+# Only root on Debian can install it. Elsewhere the console's browser tests are skipped without it.
+need_chromium() {
+    has chromium && return
+    [ "$(id -u)" -eq 0 ] && grep -qsx 'ID=debian' /etc/os-release || return 0
+    echo "Installing Chromium" >&2
+    { apt-get update && apt-get install --yes --no-install-recommends chromium fonts-dejavu-core; } \
+        >"$root/.tools/install.log" 2>&1 && has chromium || fail \
+        "Could not install Chromium from Debian; .tools/install.log says why."
 }
 
 # Its tests are skipped without it.

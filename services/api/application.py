@@ -12,15 +12,25 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from annalis import AgentError
-from annalis.services.api import agui, events, inbox, runs, sessions, spending, upkeep
+from annalis.services.api import agui, events, inbox, runs, sessions, spending, story, upkeep
 from annalis.services.api.descriptions import describe_fields
 from annalis.services.api.gate import Authenticate, Gate
 from annalis.services.api.problems import MEDIA_TYPE, Problem, answer
+from annalis.services.console.router import router as console
 
 if TYPE_CHECKING:
     from annalis.services.api.service import Service
 
-_ROUTERS = (runs.router, sessions.router, events.router, agui.router, inbox.router, spending.router, upkeep.router)
+_ROUTERS = (
+    runs.router,
+    sessions.router,
+    story.router,
+    events.router,
+    agui.router,
+    inbox.router,
+    spending.router,
+    upkeep.router,
+)
 _PROBLEM = {"description": "Problem details.", "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
 _PROBLEMS: dict[int | str, dict[str, Any]] = {"4XX": _PROBLEM, "5XX": _PROBLEM}
 
@@ -50,6 +60,8 @@ def application(service: "Service", authenticate: Authenticate, origins: Sequenc
         exception_handlers=dict.fromkeys((AgentError, HTTPException, RequestValidationError, Exception), answer),
     )
     app.state.service = service
+    app.state.tellings = story.Tellings()
+    app.include_router(console)
     app.include_router(upkeep.probes, prefix="/v1", responses={"5XX": _PROBLEM})
     documented = [Depends(HTTPBearer(auto_error=False))]  # The gate does the checking.
     for router in _ROUTERS:

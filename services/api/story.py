@@ -1,0 +1,175 @@
+"""A session's story, in pages. One that is being watched is told once, and then only continued."""
+
+import asyncio
+import json
+from bisect import bisect_right
+from dataclasses import replace
+from datetime import datetime
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
+
+from annalis import AgentError, ErrorCode, Runtime
+from annalis.bus.cursor import current_identity
+from annalis.kernel.ids import Stream
+from annalis.kernel.log.erasure import erasures_of, survey
+from annalis.kernel.log.reading import decode, stream_pages
+from annalis.kernel.messages import Frozen
+from annalis.projections.sessions import SessionInfo
+from annalis.services.api.access import Auditor, Cursor, Number, Page, PageSize, PathId
+from annalis.services.report.story import Story
+from annalis.services.tally import Cost
+from annalis.services.transcript import Line
+
+router = APIRouter(tags=["sessions"])
+
+_LINE_CHARACTERS = 10_000
+_KEPT_BYTES = 128 * 1024 * 1024
+_LINE_BYTES = 1000
+"""Roughly what a line and its share of the tallies take, beside its text."""
+_KEPT_SECONDS = 120
+_FORKS = 100
+
+
+class StoryLine(Frozen):
+    index: int
+    seq: int
+    time: datetime
+    run_id: str | None
+    kind: str
+    text: str
+    """A long one ends with an ellipsis. Its event has all of it."""
+    type: str | None
+    erased: bool
+    inherited: bool
+    seconds: float | None
+    """How long the attempt, call, wait or run took that ends here."""
+    cost: Cost | None
+    verdict: str | None
+    failed: bool
+
+
+class StoryPage(Page[StoryLine]):
+    """The figures are of the whole session, whatever the page."""
+
+    events: int
+    runs: int
+    tokens: str
+    cost: Cost
+    forks: list[SessionInfo]
+    problem: str | None
+    """Why the story stops early, if an event is damaged."""
+
+
+class _Telling:
+    def __init__(self, runtime: Runtime, stream: Stream) -> None:
+        self.lock = asyncio.Lock()
+        self._runtime, self._stream = runtime, stream
+        self._forget()
+
+    def _forget(self) -> None:
+        self.story, self.lines, self.size = Story(self._runtime, self._stream), list[Line](), 0
+        self.problem: str | None = None
+        self.totals = "", Cost(None, {})
+        self._edition: tuple[int, int] | None = None
+        """The generation of the log and the number of erasures under which it was told to its end."""
+
+    async def catch_up(self) -> None:
+        store, key = (await self._runtime._parts()).store, self._stream.key
+        erasures = await erasures_of(store, key)
+        edition, lasting = ((await current_identity(store)).generation, len(erasures)), True
+        if edition != self._edition:
+            self._forget()
+            if erasures:  # What is told while an erasure is under way may still hold the content.
+                lasting = not (await survey(store, key, lambda row: any(each.covers(row) for each in erasures)))[0]
+        story, told, self._edition = self.story, self.story.last, None
+        try:
+            if told is None:
+                async for line in story.lines():
+                    self._keep(line)
+            else:
+                async for rows in stream_pages(store, key, told.seq):
+                    for row in rows:
+                        story.last = (await decode(store, row, exact=True)).event()
+                        for line in story.teller.tell(story.last):
+                            self._keep(line)
+            self._edition = edition if lasting else None
+        except AgentError as error:
+            if error.code != ErrorCode.STORE_CORRUPT or not story.last:
+                raise
+            self.problem = error.message
+        if story.last is not told:
+            self.totals = story.teller.tally.tokens(), story.teller.tally.cost()
+
+    def _keep(self, line: Line) -> None:
+        if len(line.text) > _LINE_CHARACTERS:
+            line = replace(line, text=line.text[:_LINE_CHARACTERS] + "…")
+        self.lines.append(replace(line, media=()) if line.media else line)
+        self.size += len(line.text) + _LINE_BYTES
+
+
+class Tellings:
+    """Those that were asked for lately. They expire, so that erased text does not linger here."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Stream, tuple[_Telling, asyncio.TimerHandle]] = {}
+
+    def of(self, runtime: Runtime, stream: Stream) -> _Telling:
+        telling = self._drop(stream) if stream in self._kept else _Telling(runtime, stream)
+        excess = sum(each.size for each, _ in self._kept.values()) - _KEPT_BYTES
+        while excess > 0:
+            excess -= self._drop(next(iter(self._kept))).size
+        self._kept[stream] = telling, asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._drop, stream)
+        return telling
+
+    def _drop(self, stream: Stream) -> _Telling:
+        telling, expiry = self._kept.pop(stream)
+        expiry.cancel()
+        return telling
+
+
+@router.get("/sessions/{session_id}/story", response_model=StoryPage)
+async def get_story(
+    request: Request,
+    access: Auditor,
+    session_id: PathId,
+    at: Number | None = None,
+    run_id: Annotated[str | None, Query(description="End with the last line of this run.")] = None,
+    limit: PageSize = 200,
+    cursor: Cursor = None,
+) -> Response:
+    """The last lines up to the event `at`, in their order, as `annalis show` tells them. `next` leads further back."""
+    await access.session(session_id)
+    forks = await access.runtime.sessions._select(
+        access.tenant_id, _FORKS, forked_from=session_id, user_id=access.principal.user_id
+    )
+    telling: _Telling = request.app.state.tellings.of(access.runtime, access.stream(session_id))
+    async with telling.lock:
+        await telling.catch_up()
+    lines, story, (tokens, cost) = telling.lines, telling.story, telling.totals
+    end = len(lines) if at is None else bisect_right(lines, at, key=lambda line: line.seq)
+    end = min(end, int(cursor)) if cursor else end
+    while run_id and end and lines[end - 1].run_id != run_id:
+        end -= 1
+    start, fields = max(end - limit, 0), StoryLine.model_fields.keys() - {"index"}
+    page = StoryPage(
+        items=[StoryLine(index=i, **{name: getattr(lines[i], name) for name in fields}) for i in range(start, end)],
+        next=str(start) if start else None,
+        events=story.last.seq if story.last else 0,
+        runs=len(story.teller.runs),
+        tokens=tokens,
+        cost=cost,
+        forks=forks,
+        problem=telling.problem,
+    )
+    return Response(json.dumps(page.model_dump(mode="json")), media_type="application/json")  # Lone surrogates too.
+
+
+@router.get("/sessions/{session_id}/events/{seq}")
+async def get_event(access: Auditor, session_id: PathId, seq: Annotated[int, Path(ge=1, le=2**53)]) -> Response:
+    """One event, as `/events` gives it."""
+    await access.session(session_id)
+    store = (await access.runtime._parts()).store
+    for row in await store.read_stream(access.stream(session_id).key, seq - 1, 1):
+        return Response((await decode(store, row, exact=True)).event().model_dump_json(), media_type="application/json")
+    raise HTTPException(404, f"The session has no event {seq}.")

@@ -1,0 +1,146 @@
+// A conversation with a served agent.
+
+import { href, remember, sessionHref } from "./address.js";
+import { get, may, path, post } from "./api.js";
+import { following, h, show, sync } from "./dom.js";
+import { Drafts } from "./drafts.js";
+import { plural, words } from "./format.js";
+import { keepFresh } from "./live.js";
+import { follow } from "./stream.js";
+import { contentText, exact, prose } from "./text.js";
+import { action, badge, button, empty, heading, resumeButton, toast } from "./widgets.js";
+
+const SHOWN = 200;
+const OPEN = ["queued", "running", "suspended"];
+
+const freshKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
+export function chat(view) {
+  let { id, tenant } = view.params;
+  let [agents, messages, run, unread, key, shown, refresh] = [null, [], null, [], freshKey(), SHOWN, () => {}];
+  const drafts = new Drafts();
+  const [log, status, link] = [h("ol.pane", { "aria-label": "Conversation", tabindex: 0 }), h("div", { role: "status" }), h("span")];
+  const picker = h("select", { "aria-label": "Agent", hidden: true, onchange: () => draw() });
+  const box = h("textarea", {
+    rows: 2, "aria-label": "Message", placeholder: "Write a message", title: "Enter sends. Shift+Enter starts a line.", "data-first": true,
+    oninput: () => (key = freshKey()), // Sending the same text again after a failure cannot start a second run.
+    onkeydown(event) {
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      event.preventDefault();
+      submit.click();
+    },
+  });
+  const submit = action("Send", async () => {
+    const text = box.value;
+    if (!text.trim()) return;
+    await send(text);
+    if (box.value.startsWith(text)) box.value = box.value.slice(text.length);
+    key = freshKey();
+  }, "primary");
+
+  async function send(input) {
+    if (run?.question) await post(path`runs/${run.id}/steer`, { tenant }, { input });
+    else {
+      if (!picker.value) return Promise.reject(new Error("No agent is served here."));
+      const started = await post("runs", { tenant }, { agent: picker.value, input, session_id: id }, { "Idempotency-Key": key });
+      unread.push({ key: started.id, kind: "user", text: input, open: true });
+      if (!id && !view.signal.aborted) {
+        [id, tenant] = [started.session_id, started.tenant_id];
+        remember({ id, tenant });
+        watch();
+      }
+    }
+    draw(true);
+    refresh(true);
+  }
+
+  function draw(jump) {
+    const hidden = Math.max(messages.length - shown, 0);
+    const items = [...(hidden ? [{ key: "earlier", hidden }] : []), ...messages.slice(hidden), ...drafts.list(), ...unread];
+    if (!items.length && agents && !id) items.push({ key: "welcome", agent: agents.find((each) => each.name === picker.value) });
+    following(log, () => sync(log, items, (item) => item.key, (item) => {
+      if (item.key === "welcome") return h("li", welcome(item.agent));
+      if (!item.hidden) return bubble(item);
+      return h("li", button(`Show earlier (${plural(item.hidden, "message")})`, () => {
+        shown += SHOWN;
+        draw();
+      }));
+    }), jump);
+  }
+
+  function watch() {
+    const snapshot = () => get(path`sessions/${id}/snapshot`, { tenant }, view.signal);
+    let seen;
+    show(link, may("auditor"), () => h("a.button", { href: sessionHref(id, tenant) }, "Timeline"));
+    refresh = keepFresh(view, async () => {
+      const { position, agent } = await get(path`sessions/${id}`, { tenant }, view.signal);
+      if (position === seen) return;
+      const { items } = await get("runs", { session_id: id, tenant }, view.signal);
+      const now = await snapshot();
+      const runId = now.run_id ?? items[0]?.id;
+      run = runId && await get(path`runs/${runId}`, { tenant }, view.signal);
+      if (seen === undefined) loaded.then(() => agents.some((each) => each.name === agent) && (picker.value = agent));
+      [seen, messages] = [position, now.messages.flatMap(parts)];
+      unread = unread.filter((sent) => !items.some((each) => each.id === sent.key && each.status !== "queued"));
+      drafts.settle(now);
+      following(log, () => show(status, run, (each) => progress(each, tenant, (answer) => send(answer).then(() => box.focus()))));
+      draw();
+    }, { every: may("auditor") ? 30 : 1.5, gap: 0.1 }); // An end user's stream tells of messages only, not of the run.
+    const start = async () => {
+      const now = await snapshot();
+      drafts.reset(now);
+      refresh();
+      return now.position;
+    };
+    follow({ session_id: id, tenant }, start, (event) => {
+      drafts.take(event);
+      if (event.type.startsWith("message.")) draw();
+      if (event.type !== "message.delta") refresh();
+    }, view.signal);
+  }
+
+  const loaded = get("agents").then(({ items }) => {
+    agents = items;
+    picker.append(...agents.map(({ name }) => h("option", { value: name }, name)));
+    picker.hidden = !agents.length;
+    draw();
+  }, (error) => {
+    agents = [];
+    toast(error.message);
+  });
+  if (id) watch();
+
+  return [
+    heading("Chat", picker, link, h("a.button", { href: href("chat", { new: Date.now() }) }, "New chat")),
+    h("section.panel.chat", log, status, h("div.composer", box, submit)),
+  ];
+}
+
+function parts({ role, content, tool_name }, index) {
+  const calls = typeof content === "string" ? [] : content.filter((block) => block.type === "tool_call");
+  const text = contentText(content);
+  return [
+    { kind: role === "tool" ? "result" : role, text: role === "tool" ? `${tool_name}: ${text.slice(0, 300)}` : text },
+    ...calls.map((call) => ({ kind: "call", text: call.name })),
+  ].filter((part) => part.text).map((part, i) => ({ ...part, key: `${index}.${i}` }));
+}
+
+const bubble = ({ kind, text, open }) =>
+  h(["call", "result"].includes(kind) ? "li.said.aside" : "li.said", { "data-kind": kind, "aria-busy": open && "true" }, h("span.who", kind), prose(text));
+
+const welcome = (agent) => (agent
+  ? empty(["Talk to ", exact(agent.name)], agent.description || "Your first message starts a session.")
+  : empty("No agent is served here", "Name yours when you start the server: ", h("code", "annalis serve app.py:agent")));
+
+function progress(run, tenant, answer) {
+  const open = OPEN.includes(run.status);
+  const decidable = ["approval", "outcome_unknown"].includes(run.detail);
+  const stopped = run.status === "suspended" && !run.question && (decidable ? may("approver", "auditor") && !run.pending.length : true);
+  return h("div.progress.tools",
+    run.question
+      ? [h("strong", prose(run.question.question)), run.question.options.map((option) => action(prose(option), () => answer(option)))]
+      : [badge(run.status), run.status !== "completed" && h("span.quiet", prose(run.error ?? (decidable ? "waiting for a person to decide" : words(run.detail ?? ""))))],
+    run.pending.length > 0 && h("a", { href: href("inbox") }, "Open the inbox"),
+    stopped && resumeButton(run.id, tenant),
+    open && action("Cancel run", () => post(path`runs/${run.id}/cancel`, { tenant }), "plain danger"));
+}

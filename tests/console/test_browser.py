@@ -1,0 +1,287 @@
+"""The console in a real Chromium, against a real server."""
+
+import asyncio
+import re
+import shutil
+from contextlib import AsyncExitStack, suppress
+
+import pytest
+import pytest_asyncio
+from fastapi import FastAPI
+from playwright.async_api import async_playwright, expect
+
+from annalis import (
+    Agent,
+    CostOptions,
+    Limit,
+    ModelCompletion,
+    PriceRule,
+    PricingCatalog,
+    RunSuspended,
+    Runtime,
+    ask_user,
+    tool,
+)
+from annalis.services.api import Service
+from tests.http.serving import SECRET, listening, serving, token
+from tests.stage import USAGE, Gate, Model, call, events, said, sql, until
+
+CHROMIUM = shutil.which("chromium")
+pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="needs chromium"), pytest.mark.asyncio(loop_scope="module")]
+expect.set_options(timeout=20_000)
+
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    async with async_playwright() as playwright, await playwright.chromium.launch(executable_path=CHROMIUM) as browser:
+        yield browser
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def runtime(store_url):
+    async with Runtime(store_url) as runtime:
+        yield runtime
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def page(browser):
+    """A script's error, or a breach of the content security policy, fails the test."""
+    async with await browser.new_context() as context:
+        page, errors = await context.new_page(), []
+        page.on("pageerror", errors.append)
+        page.on(
+            "console", lambda message: re.search("Security Policy|Trusted", message.text) and errors.append(message)
+        )
+        yield page
+    assert not errors
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def visit(runtime, page):
+    async with AsyncExitStack() as stack:
+
+        async def visit(view, *agents, token=SECRET):
+            served = await stack.enter_async_context(serving(runtime, *agents))
+            await page.goto(f"{served.url}/#token={token}")
+            await page.get_by_role("navigation").wait_for()
+            await page.goto(f"{served.url}/#/{view}")
+            return served
+
+        yield visit
+        await page.goto("about:blank")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+async def write(page, text):
+    await page.get_by_label("Message").fill(text)
+    await page.keyboard.press("Enter")
+
+
+async def paused(agent, session_id, text="Pay."):
+    with suppress(RunSuspended):
+        await agent.run(text, session_id=session_id)
+
+
+def payer(runtime, paid, model_id="test:model", **args):
+    @tool(requires_approval=True)
+    async def pay(account: int = 1, to: str = "maya") -> str:
+        paid.append((account, to))
+        return "paid"
+
+    model = Model(call("pay", **args), "Done.")
+    model.id = model_id
+    return Agent(name="payer", model=model, tools=[pay], runtime=runtime)
+
+
+async def test_signing_in_and_out_under_a_prefix(runtime, page):
+    host, service, asked = FastAPI(), Service(runtime=runtime, token=SECRET), []
+    host.mount("/tools/agents", service.app)
+    page.on("request", lambda request: asked.append(request.url))
+    async with listening(host) as url, service:
+        await page.goto(f"{url}/tools/agents/#token={SECRET}")
+        await expect(page.get_by_text("No sessions yet")).to_be_visible()
+        assert SECRET not in page.url
+        await page.reload()
+        await button(page, "Sign out").click()
+        assert await page.evaluate("sessionStorage.length") == 0
+        await page.get_by_label("Token").fill("wrong")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("alert")).to_have_text("That token is not valid here.")
+        await page.keyboard.type(token("approver"))
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(["Inbox"])
+        await expect(page.get_by_text("Nothing to decide")).to_be_visible()
+        await page.goto(f"{url}/tools/agents/#/spend")
+        await expect(page.get_by_text("There is no such view for this token")).to_be_visible()
+    assert all(each.startswith(f"{url}/tools/agents/") for each in asked)
+
+
+async def test_lists_page_search_and_update_without_moving_the_focus(runtime, page, visit):
+    agent = Agent(model=Model(), runtime=runtime)
+    for n in range(52):
+        await agent.run("Hi.", session_id=f"s{n}")
+    await visit("sessions")
+    links = page.locator("tbody a")
+    await expect(links).to_have_count(50)
+    await page.keyboard.type("jjj")
+    await agent.run("Again.", session_id="s49")
+    await expect(links.first).to_have_text("s49")
+    await expect(links.first).to_be_focused()
+    await button(page, "Older").press("Enter")
+    await expect(links).to_have_text(["s1", "s0"])
+    await page.keyboard.type("/s51")
+    await expect(links).to_have_text(["s51"])
+    await page.get_by_role("heading").focus()
+    await page.keyboard.type("gr")
+    await links.nth(3).click()  # The first run of s49.
+    await expect(page.get_by_label("Transcript")).to_contain_text("Hi.")
+    await expect(page.get_by_label("Transcript")).not_to_contain_text("Again.")
+
+
+async def test_a_session_is_followed_rewound_inspected_and_forked(runtime, page, visit):
+    agent = Agent(model=Model("Hello."), system_prompt="Be brief.", runtime=runtime)
+    await agent.run("First.", session_id="a/b?")
+    then = len(await events(runtime, "a/b?"))
+    await visit("sessions")
+    await page.get_by_role("link", name="a/b?").click()
+    await expect(page.get_by_text(f"{then} events verified")).to_be_visible()
+    await expect(page.locator(".figure", has_text="Cost")).to_contain_text("unknown")
+    await agent.run("Second.", session_id="a/b?")
+    await expect(page.get_by_label("Transcript")).to_contain_text("Second.")
+    await page.get_by_role("slider").fill(str(then))
+    await expect(page.get_by_label("Transcript")).not_to_contain_text("Second.")
+    await page.get_by_role("button", name="to test:model").click()
+    await expect(page.get_by_role("dialog")).to_contain_text("Be brief.")
+    await button(page, "Event").click()
+    await expect(page.get_by_role("dialog")).to_contain_text('"type": "model.requested"')
+    await page.keyboard.press("Escape")
+    await page.locator(".scrubber").get_by_text("Fork here").click()
+    await expect(page.get_by_role("link", name="Forked from")).to_contain_text(f"at event {then}")
+    fork = await page.get_by_role("heading", level=1).text_content()
+    assert await said(runtime, fork) == [("user", "First."), ("assistant", "Hello.")]
+
+
+async def test_a_changed_event_fails_verification(runtime, page, visit, store_path):
+    await Agent(model=Model(), runtime=runtime).run("Pay 10.", session_id="s")
+    sql(store_path, "UPDATE stored_events SET state = CAST(replace(CAST(state AS TEXT), 'Pay 10', 'Pay 99') AS BLOB)")
+    await visit("session?id=s")
+    await expect(page.locator(".verdict")).to_contain_text("Verification failed")
+
+
+async def test_exact_arguments_are_shown_edited_and_run(runtime, page, visit):
+    paid, account, to = [], 2**63 + 1, "ma\u200bya\u202e\U000e0041"
+    agent = payer(runtime, paid, account=account, to=to)
+    await visit("inbox", agent)
+    await expect(page.get_by_text("Nothing to decide")).to_be_visible()
+    await paused(agent, "s")
+    await expect(page.locator(".card pre")).to_contain_text(str(account))
+    await expect(page.locator("mark")).to_have_text([r"\u200b", r"\u202e", r"\udb40\udc41"])
+    await expect(page).to_have_title("(1) Inbox · Annalis")
+    await button(page, "Edit").click()
+    editor = page.get_by_label("Arguments")
+    text = await editor.input_value()
+    await editor.fill("[1]")
+    await button(page, "Approve as edited").click()
+    await expect(page.get_by_text("must be a JSON object")).to_be_visible()
+    await editor.fill(text.replace(str(account), str(account + 2)))
+    await paused(agent, "another")
+    await expect(page.locator(".card")).to_have_count(2)
+    await expect(editor).to_be_focused()
+    await button(page, "Approve as edited").click()
+    await button(page, "Resume run").click()
+    await until(runtime, "run.completed")
+    assert paid == [(account + 2, to)]
+
+
+async def test_an_approver_denies_and_reconciles(runtime, page, visit):
+    @tool(effect="external")
+    async def ship() -> str:
+        raise TimeoutError
+
+    await paused(payer(runtime, []), "s1")
+    await paused(Agent(model=Model(call("ship")), tools=[ship], runtime=runtime), "s2")
+    await visit("inbox", token=token("approver", actor="dana"))
+    await page.get_by_label("Reason").fill("Too much.")
+    await button(page, "Deny").press("Enter")
+    await expect(page.get_by_role("article", name="pay")).to_be_focused()
+    await page.get_by_label("Result").fill("Parcel 7.")
+    await button(page, "It took effect").click()
+    denial, outcome = await until(runtime, "approval.decided"), await until(runtime, "tool.reconciled")
+    assert (denial.actor, denial.data.approved, denial.data.reason) == ("dana", False, "Too much.")
+    assert (outcome.data.outcome, outcome.data.output) == ("done", "Parcel 7.")
+
+
+async def test_chat_streams_across_a_lost_connection_and_cancels(runtime, page, visit):
+    gate = Gate()
+
+    async def reply(options):
+        options.on_token("Hi 🙂")
+        await gate()
+        options.on_token(" there")
+        await asyncio.Event().wait()
+
+    served = await visit("chat", Agent(name="slow", model=Model(reply), runtime=runtime))
+    await expect(page.get_by_text("Talk to slow")).to_be_visible()
+    await write(page, "Hello?")
+    answer = page.locator("[data-kind=assistant] .prose")
+    await expect(answer).to_have_text(["Hi 🙂"])
+    await page.route("**/v1/**", lambda route: route.abort())
+    await page.evaluate("window.stop()")
+    await expect(page.locator(".connection")).to_have_text("Offline")
+    gate.opened.set()
+    await until(runtime, "message.delta", 2)
+    await page.unroute("**/v1/**")
+    await expect(answer).to_have_text(["Hi 🙂 there"])
+    await expect(page.locator(".connection")).to_have_text("Live")
+    await button(page, "Cancel run").click()
+    await expect(page.locator(".progress .badge")).to_have_text("cancelled")
+    [session] = (await served.http.get("/sessions")).json()["items"]
+    await expect(page.locator(".said .prose")).to_have_text([text for _, text in await said(runtime, session["id"])])
+
+
+async def test_an_end_user_answers_a_question_and_sees_only_what_is_public(runtime, page, visit):
+    model = Model(call("ask_user", question="Which size?", options=["Small", "Large"]), "Ordered.")
+    agent = Agent(name="shop", model=model, middleware=[ask_user()], runtime=runtime)
+    await visit("chat", agent, token=token("user", user_id="maya"))
+    await expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(["Sessions", "Runs", "Chat"])
+    await expect(page.get_by_text("Talk to shop")).to_be_visible()
+    await write(page, "A shirt.")
+    await button(page, "Large").click()
+    await expect(page.locator(".said .prose")).to_have_text(["A shirt.", "Ordered."])
+    assert "Large" in model.requests[-1][-1].text
+
+
+async def test_spend_keeps_currencies_apart_and_the_unpriced_unknown(runtime, page, visit):
+    for name, currency in (("one", "USD"), ("two", "EUR"), ("three", None)):
+        model = Model(ModelCompletion(text="Hi.", usage=USAGE))
+        model.id = f"test:{name}"
+        rules = [PriceRule(currency=currency, per_million={"input": "100000", "output": "0"})] if currency else []
+        cost = CostOptions(catalog=PricingCatalog(rules, version="1"))
+        await Agent(model=model, cost=cost, runtime=runtime).run("Hi.", session_id=name)
+    await runtime.budgets.set(Limit(scope="tenant", tokens=100))
+    await visit("spend")
+    await expect(page.locator(".figure").first).to_have_text(re.compile(r"at least 1.00 \w+ \+ 1.00 \w+$"))
+    await expect(page.get_by_role("img", name="Spend by day")).to_have_count(2)
+    await expect(page.locator(".bars li", has_text="test:three")).to_have_text("test:threeunknown")
+    await expect(page.get_by_text("45 tokens of 100 tokens")).to_be_visible()
+
+
+async def test_stored_text_stays_text_and_fits_a_phone_in_every_view(runtime, page, visit):
+    agent = payer(runtime, [], f"test:{MARKUP}", to=MARKUP + "x" * 500)
+    await paused(agent, MARKUP, MARKUP)
+    await page.set_viewport_size({"width": 360, "height": 700})
+    served = await visit("system", agent)
+    await expect(page.get_by_role("cell", name="payer")).to_be_visible()
+    for view in ("sessions", "runs", f"session?id={MARKUP}", "inbox", f"chat?id={MARKUP}", "spend"):
+        await page.goto(f"{served.url}/#/{view}")
+        await expect(page.locator("main")).to_contain_text(MARKUP)
+        await expect(page.locator("main img, main b:not(.unpriced)")).to_have_count(0)
+        assert await page.locator("main").evaluate("main => main.scrollWidth <= main.clientWidth"), view
+    await page.get_by_label("Theme").select_option("dark")
+    await page.reload()
+    await expect(page.locator("html")).to_have_css("color-scheme", "dark")
