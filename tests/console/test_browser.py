@@ -245,15 +245,16 @@ async def test_chat_streams_across_a_lost_connection_and_cancels(runtime, page, 
 
 
 async def test_an_end_user_answers_a_question_and_sees_only_what_is_public(runtime, page, visit):
-    model = Model(call("ask_user", question="Which size?", options=["Small", "Large"]), "Ordered.")
+    ask = call("ask_user", question="Which size?", options=["Small", "Large"])
+    model = Model(lambda options: "Ordered." if options.messages[-1].text == "Large" else ask)
     agent = Agent(name="shop", model=model, middleware=[ask_user()], runtime=runtime)
     await visit("chat", agent, token=token("user", user_id="maya"))
     await expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(["Sessions", "Runs", "Chat"])
     await expect(page.get_by_text("Talk to shop")).to_be_visible()
     await write(page, "A shirt.")
     await button(page, "Large").click()
-    await expect(page.locator(".said .prose")).to_have_text(["A shirt.", "Ordered."])
-    assert "Large" in model.requests[-1][-1].text
+    await expect(page.locator(".said .prose")).to_have_text(["A shirt.", "Large", "Ordered."])
+    assert len(await runtime.runs.list()) == 1
 
 
 async def test_spend_keeps_currencies_apart_and_the_unpriced_unknown(runtime, page, visit):
