@@ -25,8 +25,8 @@ _BUFFER_BYTES = 1024 * 1024
 _IDLE_SECONDS, _RETRY_SECONDS = 10, 1
 
 UserOf = Callable[[Stream], Awaitable[str | None]]
-_Scope = str | tuple[str] | None
-"""The key of one stream, one user, or else everything."""
+_Scope = str | tuple[str, str] | None
+"""The key of one stream, one tenant's user, or else everything."""
 
 
 class Item:
@@ -51,7 +51,7 @@ class Filter:
 
     @property
     def scope(self) -> _Scope:
-        return self.selection.stream or ((self.user_id,) if self.user_id else None)
+        return self.selection.stream or ((self.selection.key_start, self.user_id) if self.user_id else None)
 
     async def choose(
         self, store: Store, user_of: UserOf, rows: list[Row], cache: dict[int, Item]
@@ -187,11 +187,13 @@ class Hub:
 
     async def _hand_over(self, rows: list[Row]) -> None:
         by_scope: dict[_Scope, list[Row]] = {None: rows}
-        user_of, for_users = _remembering(self._user_of), tuple in map(type, self._followers)
+        user_of = _remembering(self._user_of)
+        tenants = {scope[0] for scope in self._followers if isinstance(scope, tuple)}
         for row in rows:
             by_scope.setdefault(row.stream, []).append(row)
-            if for_users and (user_id := await user_of(parse_stream(row.stream))):
-                by_scope.setdefault((user_id,), []).append(row)
+            tenant = row.stream[: row.stream.find(".") + 1]
+            if tenant in tenants and (user_id := await user_of(parse_stream(row.stream))):
+                by_scope.setdefault((tenant, user_id), []).append(row)
         cache: dict[int, Item] = {}
         for scope, own in by_scope.items():
             for wanted, followers in list(self._followers.get(scope, {}).items()):
