@@ -166,6 +166,41 @@ async def test_a_session_is_followed_rewound_inspected_and_forked(runtime, page,
     assert await said(runtime, fork) == [("user", "First."), ("assistant", "Hello.")]
 
 
+async def test_a_hidden_tab_gives_up_its_streams_and_catches_up_when_shown(runtime, page, visit):
+    async def hide(hidden, streams):
+        await page.evaluate(
+            "value => { Object.defineProperty(document, 'hidden', { value, configurable: true });"
+            " document.dispatchEvent(new Event('visibilitychange')) }",
+            hidden,
+        )
+        async with asyncio.timeout(20):
+            while served.service.streams.total() != streams:
+                await asyncio.sleep(0.01)
+
+    agent = Agent(model=Model(), runtime=runtime)
+    await agent.run("First.", session_id="s")
+    served = await visit("session?id=s")
+    await hide(False, streams=2)
+    await hide(True, streams=0)
+    await agent.run("Meanwhile.", session_id="s")
+    await hide(False, streams=2)
+    await expect(page.get_by_label("Transcript")).to_contain_text("Meanwhile.")
+
+
+async def test_a_long_session_is_shown_a_part_at_a_time(runtime, page, visit):
+    agent = Agent(model=Model(), runtime=runtime)
+    for turn in range(50):
+        await agent.run(f"Turn {turn}.", session_id="s")
+    await visit("session?id=s")
+    await expect(page.get_by_text("Turn 49.")).to_be_in_viewport()
+    await expect(page.get_by_text("Turn 0.")).to_have_count(0)
+    await button(page, "Earlier").press("Enter")
+    await expect(page.get_by_text("Turn 0.")).to_have_count(1)
+    await expect(button(page, "Earlier")).to_be_focused()
+    await button(page, "Latest").click()
+    await expect(page.get_by_text("Turn 49.")).to_be_in_viewport()
+
+
 async def test_a_changed_event_fails_verification(runtime, page, visit, store_path):
     await Agent(model=Model(), runtime=runtime).run("Pay 10.", session_id="s")
     sql(store_path, "UPDATE stored_events SET state = CAST(replace(CAST(state AS TEXT), 'Pay 10', 'Pay 99') AS BLOB)")
