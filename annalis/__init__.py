@@ -129,6 +129,11 @@ from annalis.providers.constructors import (
 from annalis.providers.factory import init_chat_model
 from annalis.providers.scripted import MockModelProvider, ScriptedModelProvider
 from annalis.result import AgentResult, ExecutedToolCall
+from annalis.handoff import Handoff, HandoffTarget
+from annalis.teams import Team
+from annalis.kernel.errors import SignalRequired
+from annalis.middleware.sub_agents import create_sub_agent_middleware
+from annalis.workflows import AgentStep, ConditionStep, FunctionStep, GraphStep, ParallelStep, RepeatStep, SignalStep, SleepStep, StepResult, Workflow, WorkflowResult
 from annalis.runtime import Runtime, default_runtime
 from annalis.streaming import AgentStream, DoneEvent, StreamEvent, collect_stream
 from annalis.transfer import verify_export

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Self, Unpack
 
 from annalis.approvals import Approvals
 from annalis.blueprint import blueprint_of
+from annalis.children import Errand, child_tool
 from annalis.history import no_session
 from annalis.intake import redacted
 from annalis.kernel import events as ev
@@ -20,14 +21,14 @@ from annalis.kernel.core.admission import check_user
 from annalis.kernel.core.interventions import postpone
 from annalis.kernel.core.state import HELD
 from annalis.kernel.core.terms import OnBusy, Opening, Role
-from annalis.kernel.effects.scope import Caller, current_scope
+from annalis.kernel.effects.scope import Blueprint, Caller, current_scope
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, checked_id, mint
 from annalis.kernel.log.record import prepare
 from annalis.kernel.messages import ChatMessage, Input, checked_content, checked_messages
 from annalis.kernel.progress import Audience
 from annalis.kernel.stores.port import Conflict
-from annalis.kernel.tools import Tool
+from annalis.kernel.tools import RequiresApproval, Tool
 from annalis.kernel.tracing import UNTRACED
 from annalis.options import AgentOptions, ResumeOptions, RunOptions, SessionManager
 from annalis.own_session import AgentSnapshot, OwnSession
@@ -41,23 +42,25 @@ from annalis.telemetry import trace_of
 class Agent:
     """Give it an `AgentOptions`, or the same fields as keywords. One agent serves any number of sessions at once."""
 
+    _result_type: type[AgentResult] = AgentResult
+
     def __init__(self, options: AgentOptions | None = None, /, **fields: Any) -> None:
         if not isinstance(options, AgentOptions | None):
             raise InvalidInput("An agent takes an AgentOptions, or keywords: Agent(model=...).")
         self.options = options = replace(options, **fields) if options else AgentOptions(**fields)
-        self._blueprint = blueprint_of(options)
+        self._blueprint = self._design(options)
         self.name, self.description = options.name, options.description
         self.state = options.state if isinstance(options.state, AgentState) else AgentState(options.state)
         """The state of its own session."""
         self.timeline: list[dict[str, Any]] = []
         """What this object has done in its own session: `rev`, `kind`, `label` and `at`."""
         self._runtime = options.runtime or default_runtime()
-        self._asks_user = any(tool.asks_user for tool in self.tools)
+        self._asks_user = any(tool.asks_user or tool.kind in ("child", "transfer") for tool in self.tools)
         self._first_state = self.state.get()
         seeds, initial = self.state.take_as_seeds(), checked_messages(options.initial_messages or ())
         if initial:
             seeds.append(prepare(ev.SessionAppended(messages=initial), "initial_messages"))
-        self._blueprint = replace(self._blueprint, seeds=seeds)
+        self._blueprint = replace(self._blueprint, seeds=[*self._blueprint.seeds, *seeds])
         session_id = (options.session_manager or SessionManager()).session_id
         self._own = OwnSession(session_id, self.state, self._blueprint.plan.definition.system_prompt, initial)
 
@@ -121,7 +124,7 @@ class Agent:
         """An agent whose own session is a fork of this one's. `overrides` replace some of its options."""
         snapshot = await self._own.current(self.runtime._parts)
         fields = {"state": self._first_state, "session_manager": None, **(overrides or {})}
-        child = type(self)(replace(self.options, **fields))
+        child = self._remade(**fields)
         if child.runtime.store_url != self.runtime.store_url:
             raise InvalidInput("A branch stays in its parent's store. To move a session, export and import it.")
         if fields["state"] is not self._first_state:
@@ -152,7 +155,25 @@ class Agent:
     def with_tools(self, *tools: Tool) -> Self:
         """A copy with more tools, and with a fresh session and state."""
         more = [*(self.options.tools or ()), *tools]
-        return type(self)(replace(self.options, tools=more, state=None, initial_messages=(), session_manager=None))
+        return self._remade(tools=more, state=None, initial_messages=(), session_manager=None)
+
+    def as_tool(
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        *,
+        requires_approval: RequiresApproval = None,
+        timeout: float | None = None,
+    ) -> Tool:
+        """A tool with one argument, `input`, that runs this agent as a child of its caller's run."""
+        description = description or self.description or f"Give a task to the agent {self.name}, and get its answer."
+        return child_tool(
+            name or self.name,
+            description,
+            lambda args: Errand(self, args.input),
+            requires_approval=requires_approval,
+            timeout=timeout,
+        )
 
     async def close(self) -> None:
         """Cancel this agent's runs that are under way. Suspended ones, and the runtime, stay as they are."""
@@ -166,7 +187,15 @@ class Agent:
         await self.close()
 
     def __repr__(self) -> str:
-        return f"Agent(name={self.name!r}, model={self._blueprint.plan.model!r})"
+        return f"{type(self).__name__}(name={self.name!r}, model={self._blueprint.plan.model!r})"
+
+    def _design(self, options: AgentOptions) -> Blueprint:
+        return blueprint_of(options)
+
+    def _remade(self, **fields: Any) -> Self:
+        twin = copy(self)
+        Agent.__init__(twin, replace(self.options, **{"register": False, **fields}))
+        return twin
 
     async def _start(self, given: Input, options: RunOptions, audience: Audience) -> AgentResult:
         refuse_unknown(options, RunOptions)
@@ -263,7 +292,8 @@ class Agent:
             stream, run_id, self._blueprint, caller, opening, user_id=user_id, register=register, role=role
         )
         await audience.finish(run.text)
-        return AgentResult.of(stream, run, state, self._blueprint.plan, shared)
+        plan = reduce(Blueprint.handing_to, run.handoffs, self._blueprint).plan
+        return self._result_type.of(stream, run, state, plan, shared)
 
     def _stream(self, session_id: str | None, options: ResumeOptions) -> Stream:
         tenant_id, user_id = options.get("tenant_id"), options.get("user_id")

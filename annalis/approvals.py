@@ -8,8 +8,10 @@ from annalis.kernel.actors import actor_or_user
 from annalis.kernel.core.interventions import ApprovalDecision
 from annalis.kernel.errors import AgentError, ErrorCode, PendingCall
 from annalis.kernel.events import ApprovalRequested
-from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id
+from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id, parse_stream
 from annalis.kernel.log.reading import decode
+from annalis.kernel.log.trees import lineage_of
+from annalis.kernel.verdict import at_its_root
 from annalis.projections.inbox import ApprovalInbox
 from annalis.projections.projection import where
 from annalis.wiring import Wiring
@@ -50,10 +52,11 @@ class Approvals:
                 asked = (await decode(parts.store, row)).data
                 if isinstance(asked, ApprovalRequested) and not (asked.expires_at and now >= asked.expires_at):
                     place = (asked.call_id, run_id, session_id, tenant)
-                    yield (
-                        position,
-                        PendingCall(asked.approval_id, asked.tool, asked.args, *place, asked.reason, asked.expires_at),
+                    call = PendingCall(
+                        asked.approval_id, asked.tool, asked.args, *place, asked.reason, asked.expires_at
                     )
+                    is_own = parse_stream(row.stream).id == session_id
+                    yield position, call if is_own else at_its_root(call, await lineage_of(parts.store, row.stream))
 
     async def approve(
         self,
@@ -96,7 +99,7 @@ class Approvals:
 
     async def _find(self, approval_id: str, tenant_id: str) -> tuple[str, str, str, str | None, str | None]:
         clause, params = where(checked_id("tenant_id", tenant_id), id=checked_id("The approval's id", approval_id))
-        select = f"SELECT session_id, tool, status, actor, edit FROM {{table}} {clause}"
+        select = f"SELECT stream, tool, status, actor, edit FROM {{table}} {clause}"
         for row in await (await self._parts()).projector.query(ApprovalInbox, select, params):
             return row
         raise no_approval(approval_id, tenant_id)

@@ -12,6 +12,7 @@ from annalis.kernel.ids import ALL_TENANTS, Tenants
 from annalis.kernel.log.checkpoint import Checkpoint, KeyFile
 from annalis.kernel.log.reading import stream_pages
 from annalis.kernel.log.record import Row
+from annalis.kernel.log.trees import descendants_of
 from annalis.kernel.log.verification import StoreVerifier, VerifyReport
 from annalis.kernel.stores.port import Store
 from annalis.projections.comparison import first_difference
@@ -27,7 +28,7 @@ _BEFORE_ANY = -(2**63)
 
 
 class Scan:
-    """Whole streams as of one moment: a tenant's, every tenant's, or a session with those that it was forked from."""
+    """Whole streams as of one moment: a tenant's, every tenant's, or a session with its ancestors and child runs."""
 
     def __init__(
         self, store: Store, tenant_id: Tenants, session_id: str | None, on_progress: OnProgress | None
@@ -39,15 +40,21 @@ class Scan:
 
     async def __aiter__(self) -> AsyncIterator[list[Row]]:
         store, end = self._store, await self._store.last_position()
+        streams: dict[str, None] = {}
         async for rows in selected_pages(store, self._selection, _BEFORE_ANY, end):
             for first in [row for row in rows if row.seq == 1] if self._absent else ():
                 for ancestor in reversed(await ancestors_of(store, first)):
                     async for earlier in stream_pages(store, ancestor):
                         yield earlier
             yield rows
+            streams |= dict.fromkeys(row.stream for row in rows[:1] if self._absent)
             self.position = rows[-1].position
             if self._on_progress:
                 self._on_progress(self.position, end)
+        for stream in streams:
+            for child in await descendants_of(store, stream):
+                async for rows in stream_pages(store, child):
+                    yield rows
         if self._absent and not self.position:
             raise self._absent
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal, cast, get_args
 
 from annalis.cost_options import CostOptions, TokenBudgets, accounting_of
+from annalis.handoff import Handoff
 from annalis.kernel.agent_state import AgentState
 from annalis.kernel.arguments import chosen, counted, duration
 from annalis.kernel.capabilities import capabilities_of
@@ -40,6 +41,8 @@ _KINDS: dict[str, Any] = {
     "state": Mapping | AgentState,
     "invocation_state": dict,
     "session_manager": SessionManager,
+    "handoff": Handoff,
+    "register": bool,
     "runtime": Runtime,
 }
 
@@ -78,8 +81,9 @@ def blueprint_of(options: AgentOptions) -> Blueprint:
         input_guardrails=[*(each.name for each in chain.input_redactors), *(each.name for each in guardrails.input)],
         output_guardrails=[*(each.name for each in chain.output_redactors), *(each.name for each in guardrails.output)],
         conversation_managers=[manager.name for manager in managers],
+        program=options.program.label if options.program else "",
         system_prompt=DEFAULT_SYSTEM_PROMPT if options.system_prompt is None else options.system_prompt,
-        tools=wires,
+        tools=[] if options.program else wires,
         response_format=format_wire or False,
     )
     plan = Plan(
@@ -96,6 +100,8 @@ def blueprint_of(options: AgentOptions) -> Blueprint:
         gated=gated,
         expires_after=None if approval.expires_after is None else duration("expires_after", approval.expires_after),
         managers=managers,
+        program=options.program.start if options.program else None,
+        max_handoffs=options.handoff.max_handoffs if options.handoff else 0,
     )
     return Blueprint(
         plan=plan,
@@ -109,6 +115,10 @@ def blueprint_of(options: AgentOptions) -> Blueprint:
         policies=policies,
         guardrails=guardrails,
         on_approval=[*chain.members("on_approval"), *filter(None, [approval.on_approval])],
+        deps=options.deps,
+        targets={
+            name: target.blueprint for name, target in (options.handoff.targets if options.handoff else {}).items()
+        },
     )
 
 
@@ -128,10 +138,12 @@ def _check(options: AgentOptions) -> None:
 
 def _tools(options: AgentOptions, chain: Chain) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
-    for tool in (*chain.lists("tools"), *(options.tools or ())):
+    transfer = [options.handoff.tool()] if options.handoff else []
+    for tool in (*transfer, *chain.lists("tools"), *(options.tools or ())):
         if not isinstance(tool, Tool):
             raise InvalidInput(f"{tool!r:.80} is not a tool. Decorate it with @tool, or use define_tool.")
-        tools.setdefault(tool.name, tool)
+        if (first := tools.setdefault(tool.name, tool)) is not tool and {first.kind, tool.kind} != {"plain"}:
+            raise InvalidInput(f"A sub-agent or a handoff is named {tool.name!r}, and so is another tool.")
     return tools
 
 

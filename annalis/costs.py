@@ -12,14 +12,14 @@ from annalis.kernel.arguments import chosen, refuse_unknown
 from annalis.kernel.core.admission import is_attended
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.events import NO_USAGE, CostAssessed
-from annalis.kernel.ids import ALL_TENANTS, DEFAULT_TENANT, Stream, Tenants, checked_id
+from annalis.kernel.ids import ALL_TENANTS, DEFAULT_TENANT, Stream, Tenants, checked_id, is_minted
 from annalis.kernel.log.reading import decode_facts
 from annalis.kernel.log.record import Row
 from annalis.kernel.usage import TokenUsage, UsageEvidence
 from annalis.projections.ledger import stamp
 from annalis.projections.ledger_queries import Group, Scope, Total, UsageTotal
 from annalis.projections.projection import where
-from annalis.projections.runs import RunList
+from annalis.projections.runs import OPEN, RunList
 from annalis.repricing import Repricing
 from annalis.wiring import Wiring
 
@@ -150,23 +150,25 @@ class Costs:
             raise InvalidInput("since and until must be datetimes.")
         refuse_if_empty(since and in_utc(since), until and in_utc(until))
         equal = {name: checked_id(name, value) for name, value in given.items() if value is not None}
-        if "run_id" in equal:
-            clause, params = where(tenant_id, id=equal["run_id"])
-            runs = await (await self._parts()).projector.query(
-                RunList, f"SELECT session_id FROM {{table}} {clause}", params
-            )
-            if len(runs) == 1:  # The ledger finds a run by its session.
-                equal.setdefault("session_id", runs[0][0])
+        # The ledger finds a run by its session, and a child run, whose session has the same id, under its root.
+        if run_id := equal.get("run_id") or (session_id if session_id and is_minted("run", session_id) else None):
+            clause, params = where(tenant_id, id=run_id)
+            select = f"SELECT session_id, root_session_id, root_run_id FROM {{table}} {clause}"
+            match await (await self._parts()).projector.query(RunList, select, params):
+                case [(own, root_session, root)] if root != run_id and session_id in (None, own):
+                    equal |= {"session_id": root_session, "run_id": root, "child_runs": run_id}
+                case [(own, _, _)]:
+                    equal.setdefault("session_id", own)
         return Scope(tenant_id, equal, since, until)
 
     async def _open_work(self, scope: Scope) -> tuple[bool, list[Sum]]:
         """Whether every run in scope has ended, and the attempts of crashed ones, which are in no ledger yet."""
         parts, equal, lost = await self._parts(), scope.equal, []
-        columns = {name: equal.get(name) for name in ("session_id", "user_id", "agent")}
-        clause, params = where(scope.tenant_id, id=equal.get("run_id"), **columns)
+        columns = {f"root_{name}": equal.get(name) for name in ("session_id", "run_id")}
+        clause, params = where(scope.tenant_id, user_id=equal.get("user_id"), agent=equal.get("agent"), **columns)
         select = (
             f"SELECT tenant_id, session_id, status, detail FROM {{table}} {clause}"
-            f" AND status IN ('queued', 'running', 'suspended') AND created_at<?"
+            f" AND {OPEN} AND created_at<?"
             f" ORDER BY position LIMIT {_MOST_OPEN_RUNS}"
         )
         runs = await parts.projector.query(RunList, select, [*params, stamp(scope.until or datetime.max)])

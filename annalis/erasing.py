@@ -18,6 +18,7 @@ from annalis.kernel.log.chain import Write
 from annalis.kernel.log.erasure import ERASED, Erasure, Removed, erasures_of, scrub, wiped_at
 from annalis.kernel.log.reading import head_of, log_pages, row_at
 from annalis.kernel.log.record import prepare
+from annalis.kernel.log.trees import children_of
 from annalis.kernel.stores.port import (
     CREATE_TRACKING,
     SAVE_CURSOR,
@@ -103,6 +104,11 @@ class Eraser:
             found[stream] = await erasures_of(self._store, stream.key)
             for row, event in found[stream]:
                 self._latest = max(self._latest, row.position)
+                for key in await children_of(self._store, stream.key, row.seq) if event.source is None else ():
+                    # One that has not begun gets the event too, and then never does.
+                    if not await wiped_at(self._store, key):
+                        await self._record(parse_stream(key), ev.SessionErased(reason=event.reason))
+                    waiting.append(parse_stream(key))
                 for fork in await heirs(self._parts, stream, row.seq):
                     if not any(each.row.position > row.position for each in await erasures_of(self._store, fork.key)):
                         await self._record(
@@ -140,7 +146,9 @@ class Eraser:
                 except AgentError as error:
                     if error.code not in UNREADABLE:
                         raise
-                for (id_,) in await query(ApprovalInbox, select + "status='pending'", place):
+                for (id_,) in await query(
+                    ApprovalInbox, select.replace("session_id", "stream") + "status='pending'", place
+                ):
                     write.add(prepare(ev.ApprovalRevoked(approval_id=id_)))
                 for (id_,) in runs:
                     write.add(prepare(ev.RunCancelled()), id_)

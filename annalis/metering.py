@@ -121,7 +121,11 @@ class metered_operation:
             # The biller of the agent's model is not that of another service.
             context = {name: value for name, value in agents.context.items() if name != "biller"} | dict(own.context)
             return scope.tab(
-                self.id, self._model, Accounting(prices, agents.priced or own.prices.catalog is not None, caps, context)
+                self.id,
+                self._model,
+                Accounting(
+                    prices, agents.priced or own.prices.catalog is not None, caps, context, None, agents.inherited
+                ),
             )
         engine = (await (self._runtime or default_runtime())._parts()).engine
         payer = Payer(**{"tenant_id": DEFAULT_TENANT, **whose})

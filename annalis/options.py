@@ -6,10 +6,12 @@ from datetime import datetime, timedelta
 from typing import Any, Literal, TypedDict
 
 from annalis.cost_options import CostOptions, TokenBudgets
+from annalis.handoff import Handoff
 from annalis.kernel.agent_state import AgentState
 from annalis.kernel.approver import OnApproval
 from annalis.kernel.arguments import duration, names_of
 from annalis.kernel.compaction.planning import ConversationManager
+from annalis.kernel.core.flow import Program
 from annalis.kernel.core.terms import OnBusy
 from annalis.kernel.errors import InvalidInput
 from annalis.kernel.events import RunMode
@@ -56,6 +58,15 @@ class SessionManager:
     session_id: str = field(default_factory=lambda: mint("ses"))
 
 
+@dataclass(frozen=True, slots=True)
+class ProgramOptions:
+    """What makes an agent a team or a workflow."""
+
+    label: str
+    """Its kind, name and version. An open run goes on only under the same."""
+    start: Program
+
+
 @dataclass(frozen=True, kw_only=True)
 class AgentOptions:
     model: ModelProvider | str
@@ -94,7 +105,11 @@ class AgentOptions:
     session_manager: SessionManager | None = None
     output_version: Literal["v0", "v1"] = "v0"
     """`"v1"` keeps the model's thinking in the transcript, as reasoning blocks."""
+    handoff: Handoff | None = None
+    register: bool = True
+    """Whether it joins the registry, where workers and servers find it."""
     runtime: Runtime | None = None
+    program: ProgramOptions | None = field(default=None, repr=False)
 
 
 class ResumeOptions(TypedDict, total=False):

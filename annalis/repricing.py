@@ -94,7 +94,7 @@ class Repricing:
             revisions = await self._revisions(await parts.ledger.charges([charge.id for charge in charges]), revise)
             for charge, events in revisions:
                 for event in events:
-                    write.add(prepare(event), charge.run_id or None)
+                    write.add(prepare(event), charge.child_runs.rpartition(" ")[2] or charge.run_id or None)
             try:
                 await parts.engine.commit(write)
                 return [event for _, events in revisions for event in events]

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from annalis.kernel.accounting.report import CostReport
 from annalis.kernel.core.state import Call, PublicMessage, Run, State
@@ -41,7 +41,7 @@ class AgentResult:
     stop_reason: str
     """`stop`, `max_steps`, or the model's reason, such as `length` or `refusal`."""
     usage: TokenUsage
-    """Over the run's attempts, as far as they reported it. `runtime.costs.usage` says how many did not."""
+    """Of the run and its children, as far as it was reported. `runtime.costs.usage` says how often it was not."""
     costs: CostReport
     """As of the run's end. `runtime.costs.query` has any later revisions."""
     tool_calls: list[ExecutedToolCall]
@@ -51,6 +51,9 @@ class AgentResult:
     structured_response: Any = None
     """An instance of the response format's schema; plain JSON where that is not at hand."""
     invocation_state: dict[str, Any] | None = field(default=None, repr=False)
+    handoff_chain: list[str] = field(default_factory=list)
+    """The agents that had the run, in order."""
+    final_agent: str = ""
 
     @classmethod
     def of(
@@ -60,7 +63,7 @@ class AgentResult:
         state: State,
         plan: Plan | None = None,
         invocation_state: dict[str, Any] | None = None,
-    ) -> "AgentResult":
+    ) -> Self:
         messages = state.history()
         del messages[len(messages) - (state.transcript.length - run.transcript_length) :]
         return cls(
@@ -70,11 +73,15 @@ class AgentResult:
             stop_reason=run.completed.stop_reason if run.completed else "",
             usage=TokenUsage.total([attempt.usage for attempt in run.latest_usage().values() if attempt.usage]),
             costs=run.costs(),
-            tool_calls=[_executed(call, plan.tools.get(call.name) if plan else None) for call in run.executed],
+            tool_calls=[
+                _executed(call, plan.tools.get(call.name) if plan else None) for call in run.executed if call.name
+            ],
             public_messages=list(run.published),
             messages=messages,
             structured_response=_structured(run, plan),
             invocation_state=invocation_state,
+            handoff_chain=(chain := list(run.chain or [plan.name if plan else run.agent])),
+            final_agent=chain[-1],
         )
 
 
@@ -88,7 +95,7 @@ def _executed(call: Call, tool: Tool | None) -> ExecutedToolCall:
 
 def _structured(run: Run, plan: Plan | None) -> Any:
     if not (run.completed and run.completed.structured):
-        return None
+        return copied(run.produced)
     if plan and plan.response_format:
         with suppress(ValueError):  # The format may have changed since.
             return plan.response_format.parse(run.text)

@@ -14,6 +14,7 @@ from annalis.kernel.log.chain import Write
 from annalis.kernel.log.erasure import Removed, survey
 from annalis.kernel.log.reading import head_of
 from annalis.kernel.log.record import prepare
+from annalis.kernel.log.trees import descendants_of
 from annalis.kernel.stores.port import Conflict
 from annalis.projections.inbox import UncertainCalls
 from annalis.projections.ledger import stamp
@@ -29,7 +30,9 @@ async def prune(parts: Parts, cutoff: datetime, tenant_id: Tenants, actor: str, 
     eraser = None if dry_run else Eraser(parts, actor)
     clause, params = where(tenant_id)
     # The newest first, so that a fork is settled before its parent.
-    select = f"SELECT tenant_id, id, events FROM {{table}} {clause} AND active_at>'' AND active_at<?"
+    select = (
+        f"SELECT tenant_id, id, events FROM {{table}} {clause} AND parent_id IS NULL AND active_at>'' AND active_at<?"
+    )
     rows = await parts.projector.query(SessionList, f"{select} ORDER BY created_at DESC", [*params, stamp(cutoff)])
     ends = {Stream(tenant, "session", id_): seq for tenant, id_, seq in rows}
     old, needed, gone = list(ends), await _unfinished(parts, ends), dict[Stream, Write]()
@@ -48,18 +51,23 @@ async def prune(parts: Parts, cutoff: datetime, tenant_id: Tenants, actor: str, 
         return replace(await eraser.finish(list(gone)), kept=kept)
     removed = Removed()
     for stream in gone:
-        removed = removed.plus((await survey(parts.store, stream.key, lambda _: True))[2])
+        for key in (stream.key, *await descendants_of(parts.store, stream.key)):
+            removed = removed.plus((await survey(parts.store, key, lambda _: True))[2])
     return ErasureReport(names, *removed, kept=kept)
 
 
 async def _unfinished(parts: Parts, among: dict[Stream, int]) -> set[Stream]:
     """The sessions with an open run or an unknown outcome, whose arguments someone has yet to see."""
-    select, query = "SELECT DISTINCT tenant_id, session_id FROM {table} WHERE ", parts.projector.query
-    found = {Stream(tenant, "session", id_) for tenant, id_ in await query(RunList, select + OPEN)}
-    for tenant, id_ in await query(UncertainCalls, select + "status='pending'"):
+    select, query = "SELECT DISTINCT tenant_id, session_id", parts.projector.query
+    found = {
+        Stream(tenant, "session", id_) for tenant, id_ in await query(RunList, f"{select} FROM {{table}} WHERE {OPEN}")
+    }
+    for tenant, id_, own in await query(UncertainCalls, f"{select}, stream FROM {{table}} WHERE status='pending'"):
         stream = Stream(tenant, "session", id_)
         try:
-            if stream in among and calls_in_doubt((await parts.engine.journals.open(stream)).state, frozenset()):
+            if stream in among and calls_in_doubt(
+                (await parts.engine.journals.open(stream._replace(id=own))).state, frozenset()
+            ):
                 found.add(stream)
         except AgentError as error:
             if error.code not in UNREADABLE:

@@ -8,12 +8,13 @@ from typing import Any
 from annalis.intake import redacted
 from annalis.kernel.actors import actor_or_user
 from annalis.kernel.arguments import chosen, moment_of
+from annalis.kernel.core.admission import takes_steering
 from annalis.kernel.core.interventions import calls_in_doubt, cancel_run, reconcile, release
 from annalis.kernel.core.state import State
 from annalis.kernel.core.terms import Decision, OnBusy, Opening
 from annalis.kernel.effects.scope import current_scope
 from annalis.kernel.errors import AgentError, ErrorCode, PendingCall
-from annalis.kernel.events import Resolution, RunMode, RunQueued, RunSteered, ToolReconciled
+from annalis.kernel.events import Resolution, RunMode, RunQueued, RunSignalled, RunSteered, ToolReconciled
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id, is_minted, mint
 from annalis.kernel.log.record import prepare
 from annalis.kernel.messages import Input, checked_content
@@ -22,7 +23,7 @@ from annalis.kernel.tracing import current_traceparent, span
 from annalis.kernel.verdict import pending_call
 from annalis.projections.inbox import UncertainCalls
 from annalis.projections.projection import newest_first, where
-from annalis.projections.runs import RunInfo, RunList, RunStatus
+from annalis.projections.runs import OPEN, RunInfo, RunList, RunStatus
 from annalis.result import AgentResult
 from annalis.wiring import Wiring
 
@@ -86,6 +87,8 @@ class Runs:
         *,
         status: RunStatus | None = None,
         user_id: str | None = None,
+        parent_run_id: str | None = None,
+        children: bool = True,
         search: str | None = None,
         limit: int | None = None,
         before: int | None = None,
@@ -95,7 +98,15 @@ class Runs:
         if status is not None:
             chosen("status", status, RunStatus)
         return await self._select(
-            tenant_id, limit, before=before, search=search, session_id=session_id, status=status, user_id=user_id
+            tenant_id,
+            limit,
+            before=before,
+            search=search,
+            only="" if children else "parent_run_id IS NULL",
+            parent_run_id=parent_run_id,
+            session_id=session_id,
+            status=status,
+            user_id=user_id,
         )
 
     async def get(self, run_id: str, *, tenant_id: str = DEFAULT_TENANT) -> RunInfo:
@@ -134,10 +145,30 @@ class Runs:
             if not (state.active and state.active.id == run_id and state.active.cancel_reason is None):
                 problem = "has not started" if any(run.id == run_id for run in state.queue) else "has ended"
                 raise AgentError(ErrorCode.CONFLICT, f"Run {run_id} {problem}, so the input was not added.")
+            if not (takes_steering(state) or state.active.suspended == "question"):
+                raise AgentError(ErrorCode.CONFLICT, f"Run {run_id} is a team's or a workflow's, and asks no question.")
             return Decision(run_id, [steered, *notes])
 
         await engine.intervene(stream, steer, actor_or_user(actor))
         return steer_id
+
+    async def signal(
+        self, run_id: str, name: str, data: Any = None, *, actor: str | None = None, tenant_id: str = DEFAULT_TENANT
+    ) -> None:
+        """Send a signal to the workflows of a run's tree. It is kept until a step waits for it."""
+        run, event = (
+            await self.get(run_id, tenant_id=tenant_id),
+            prepare(RunSignalled(name=checked_id("name", name), data=data), "The signal"),
+        )
+
+        def send(state: State, _: object) -> Decision:
+            if not state.open_run(run.root_run_id):
+                raise AgentError(ErrorCode.CONFLICT, f"Run {run.root_run_id} has ended, so the signal was not sent.")
+            return Decision(run.root_run_id, [event])
+
+        await (await self._parts()).engine.intervene(
+            Stream.session(run.root_session_id, tenant_id), send, actor_or_user(actor)
+        )
 
     async def list_uncertain(
         self, session_id: str | None = None, *, tenant_id: Tenants = DEFAULT_TENANT
@@ -145,14 +176,17 @@ class Runs:
         """The calls whose outcome is unknown, among them those of crashed runs that nobody has resumed."""
         parts = await self._parts()
         clause, params = where(tenant_id, session_id=session_id)
-        select = f"SELECT tenant_id, session_id FROM {{table}} {clause} AND "
-        sessions = await parts.projector.query(UncertainCalls, select + "status='pending'", params)
-        sessions += await parts.projector.query(RunList, select + "(status='running' OR detail='interrupted')", params)
+        select = f"SELECT tenant_id, stream FROM {{table}} {clause} AND status='pending'"
+        sessions = await parts.projector.query(UncertainCalls, select, params)
+        clause, params = where(tenant_id, root_session_id=session_id)
+        crashed = f"{OPEN} AND (status='running' OR detail='interrupted')"
+        select = f"SELECT tenant_id, session_id FROM {{table}} {clause} AND {crashed}"
+        sessions += await parts.projector.query(RunList, select, params)
         calls = []
         for tenant, session in dict.fromkeys(sessions):
             state = (await parts.engine.journals.open(stream := Stream.session(session, tenant))).state
             dead = await parts.engine.owners.dead(run.owner for run in state.open_runs)
-            calls += [pending_call(stream, call) for call in calls_in_doubt(state, dead)]
+            calls += [pending_call(stream, state, call) for call in calls_in_doubt(state, dead)]
         return calls
 
     async def reconcile(
@@ -173,9 +207,11 @@ class Runs:
         event = ToolReconciled(call_id=checked_id("call_id", call_id), outcome=outcome, output=result)
         parts = await self._parts()
         clause, params = where(checked_id("tenant_id", tenant_id), id=call_id)
-        select = f"SELECT session_id, status, actor FROM {{table}} {clause}"
+        select = f"SELECT stream, status, actor FROM {{table}} {clause}"
         sessions = [row[0] for row in await parts.projector.query(UncertainCalls, select, params)] or [
-            call.session_id for call in await self.list_uncertain(tenant_id=tenant_id) if call.id == call_id
+            call.child_run_id or call.session_id
+            for call in await self.list_uncertain(tenant_id=tenant_id)
+            if call.id == call_id
         ]
         for session_id in sessions:
             stream = Stream.session(session_id, tenant_id)

@@ -137,8 +137,8 @@ class Sessions:
         before: int | None = None,
         tenant_id: Tenants = DEFAULT_TENANT,
     ) -> list[SessionInfo]:
-        """Sessions, the most recently active first. The next page is `before` the last one's `position`."""
-        return await self._select(tenant_id, limit, before, search, user_id=user_id)
+        """Sessions but those of child runs, the latest active first. The next page is `before` a `position`."""
+        return await self._select(tenant_id, limit, before, search, "parent_id IS NULL", user_id=user_id)
 
     async def get(self, session_id: str, *, tenant_id: str = DEFAULT_TENANT) -> SessionInfo:
         for session in await self._select(

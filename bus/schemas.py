@@ -33,7 +33,9 @@ _ATTRIBUTES: Json = {
     "seq": _NUMBER | {"description": "Its place in that chain, from 1, without gaps."},
     "time": {"type": "string", "format": "date-time"},
     "version": {"type": "integer", "description": "The schema version, if it is above 1."},
-    **dict.fromkeys(("run", "parent", "root", "actor", "traceparent", "salt", "digest", "hash"), _TEXT),
+    **dict.fromkeys(
+        ("run", "parent", "root", "rootsession", "via", "actor", "traceparent", "salt", "digest", "hash"), _TEXT
+    ),
     "withheld": {"enum": ["content", "event"], "description": "What did not fit in the message."},
 }
 _STAND_INS = {

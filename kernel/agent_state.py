@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, cast
 
+from annalis.kernel.ambient import SCOPE
 from annalis.kernel.errors import InvalidInput
 from annalis.kernel.events import StateChanged
 from annalis.kernel.log.record import Prepared, prepare
@@ -89,11 +90,9 @@ class AgentState:
                 self.set(key, value)
 
     def _change(self, change: Prepared) -> None:
-        if self._erasures:
-            from annalis.kernel.effects.scope import current_scope
-
-            if (scope := current_scope.get()) and scope.caller.state is self and scope.state.erasures < self._erasures:
-                return  # From a tool that has outlived its erased run.
+        scope = SCOPE.get()
+        if scope and scope.caller.state is self and scope.state.erasures < (self._erasures or 0):
+            return  # From a tool that has outlived its erased run.
         event = cast(StateChanged, change.data)
         if event.deleted:
             self._values.pop(event.key, None)

@@ -8,16 +8,19 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from annalis.kernel import events as ev
 from annalis.kernel.accounting.report import CostReport
 from annalis.kernel.accounting.treasury import limits_key
 from annalis.kernel.approver import Approver
+from annalis.kernel.callables import resolved
 from annalis.kernel.core.decide import decide
-from annalis.kernel.core.state import State
+from annalis.kernel.core.state import Run, State
 from annalis.kernel.core.terms import MODEL, CallModel, CallTool, Effect, Pause, ScreenCall, Turn
 from annalis.kernel.effects.model_call import ModelCall
 from annalis.kernel.effects.scope import Blueprint, Caller, Outcome, Scope, current_scope
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
     from annalis.kernel.engine import Engine
 
 _LIVENESS_SECONDS = 0.2
+_LONGEST_SLEEP = 3600.0
 _GRACE_SECONDS = 5
 """How long effects may run on after the run is lost, to report what they cost and did."""
 
@@ -57,7 +61,7 @@ class Driver:
         """The session as of this driver's latest decision."""
         self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done once the caller can leave. The driver may stay, to finish another caller's run."""
-        self._engine, self._journal, self.agent, self._caller, self._turn = engine, journal, agent, caller, turn
+        self.engine, self._journal, self.agent, self._caller, self._turn = engine, journal, agent, caller, turn
         self._also, self.treasury = also, engine.treasury
         self._outbox: list[Parcel] = []
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -75,16 +79,16 @@ class Driver:
         self._waits_until: float | None = None
         self._queued = False
         self._driven: set[str] = set()
-        self._approver = None
-        if agent.on_approval:
-            decide_approval = partial(engine.decide_approval, journal.stream, actor="on_approval")
-            self._approver = Approver(agent.on_approval, decide_approval, lambda _: self._hear(None))
+        self._approvers: dict[int, Approver] = {}
+        self._successors: dict[tuple[str, ...], Blueprint] = {(): agent}
+        self._deps: dict[str, Any] = {}
+        self.children: WeakSet[Driver] = WeakSet()
         engine.owners.watch_over(turn.owner, self._release)
 
     async def run(self) -> None:
         """Drive until the caller's run has ended, or the session waits for a person."""
         try:
-            with self._engine.watch.listening(self._journal.key, self._listener):
+            with self.engine.watch.listening(self._journal.key, self._listener):
                 while True:
                     try:
                         pause = await self._commit()
@@ -102,9 +106,9 @@ class Driver:
             self._gone = True
             if trace := self._caller.audience.trace:
                 trace.end(self._fatal)
-            if self._approver:
-                self._approver.attend(())
-            self._engine.owners.leave(self._turn.owner)
+            for approver in self._approvers.values():
+                approver.attend(())
+            self.engine.owners.leave(self._turn.owner)
 
     def cancel(self, reason: str) -> None:
         """Ask the driver to stop, from any thread."""
@@ -120,11 +124,20 @@ class Driver:
 
     def hand_over(self, at_once: bool) -> None:
         """If it is a worker's: let its run go once no effect is under way, or interrupt them."""
-        if self._turn.role == "worker":
+        if self._turn.role in ("worker", "child"):
             self._turn.handing_over = True
             if at_once:
                 self.dismiss("Its worker stopped.")
+            for child in self.children:
+                child.hand_over(at_once=False)
             self._wake.set()
+
+    def acting(self, run: Run | None) -> Blueprint:
+        """The agent that has the run now. Another agent's run is none of ours to look into."""
+        handoffs = run.handoffs if run and run.chain and run.agent == self._turn.agent else ()
+        for count in range(len(handoffs)) if handoffs not in self._successors else ():
+            self._successors[handoffs[: count + 1]] = self._successors[handoffs[:count]].handing_to(handoffs[count])
+        return self._successors[handoffs]
 
     @property
     def dismissed(self) -> bool:
@@ -162,7 +175,7 @@ class Driver:
         if self._caller.audience.present:
             narrate(draft, self._caller.audience)
         for effect in effects if run else ():
-            scope = Scope(self.agent, self._caller, journal.stream, draft.state, run, self)  # type: ignore[arg-type]
+            scope = Scope(self.acting(run), self._caller, journal.stream, draft.state, run, self)  # type: ignore[arg-type]
             self._tasks[_key(effect)] = asyncio.create_task(self._perform(effect, scope))
         if pause is Pause.INTERRUPT:
             self._interrupt()
@@ -175,7 +188,7 @@ class Driver:
             self._stale = False
             await self._journal.refresh()
         if not self._holding:
-            self._turn.dead = await self._engine.owners.dead(run.owner for run in self._journal.state.open_runs)
+            self._turn.dead = await self.engine.owners.dead(run.owner for run in self._journal.state.open_runs)
 
     async def _append(self) -> tuple[Draft, list[Parcel], list[Effect], Pause, set[str]]:
         tenant = self._journal.stream.tenant
@@ -205,9 +218,11 @@ class Driver:
         turn, busy, driven = self._turn, set(self._tasks), set(self._driven)
         turn.now, turn.digest, turn.busy, turn.driven = datetime.now(UTC), draft.digest, busy, driven
         limits = self.treasury.last_seen(state.tenant_id)
-        turn.budgeted = bool(limits.caps or self.agent.accounting.caps)
         effects: list[Effect] = []
         while True:
+            agent = self.acting(state.active)
+            turn.plan, turn.policed = agent.plan, bool(agent.policies or self._caller.policies)
+            turn.budgeted = bool(limits.caps or agent.accounting.caps or agent.accounting.inherited)
             run_id, events, then = decide(state, turn)
             draft.add(run_id, *events)
             if state.active and state.active.owner == owner:
@@ -221,10 +236,14 @@ class Driver:
                 if isinstance(then, CallModel) and then.requested:
                     draft.writes.append(self.treasury.guard(state.tenant_id, limits))
                 effects.append(then)
-                busy.add(_key(then))
+                busy.add(key := _key(then))
+                if isinstance(then, CallTool) and then.started.child:
+                    driven.add(key)
 
     async def _perform(self, effect: Effect, scope: Scope) -> None:
         try:
+            if scope.agent.deps and (scope.run.chain or scope.agent.alias):
+                scope = await self._with_its_deps(scope, scope.agent.deps)
             current_scope.set(scope)
             with scope.traced(effect.call.id if isinstance(effect, CallTool) else None):
                 outcome = await _performed(effect, scope)
@@ -243,10 +262,15 @@ class Driver:
             del self._tasks[_key(effect)]
             self._wake.set()
 
+    async def _with_its_deps(self, scope: Scope, factory: Callable[[str, str | None], Any]) -> Scope:
+        if (name := scope.agent.plan.name) not in self._deps:
+            self._deps[name] = await resolved(factory(scope.stream.tenant, scope.state.user_id))
+        return scope._replace(caller=replace(scope.caller, deps=self._deps[name]))
+
     def record(self, run_id: str, events: Sequence[ev.EventData | Prepared], writes: Sequence[Write] = ()) -> Parcel:
         parcel = Parcel(run_id, events, self._erasures or 0, writes)
         if self._gone:  # From a thread or task that has outlived its call.
-            self._engine.deliver(self._journal, parcel)
+            self.engine.deliver(self._journal, parcel)
         else:
             self._outbox.append(parcel)
             self._wake.set()
@@ -270,7 +294,7 @@ class Driver:
 
     def record_late(self, run_id: str, call: Future[Any], describe: Callable[[Future[Any]], Prepared]) -> None:
         erasures = self._erasures or 0
-        self._engine.deliver_after(call, self._journal, lambda: Parcel(run_id, [describe(call)], erasures))
+        self.engine.deliver_after(call, self._journal, lambda: Parcel(run_id, [describe(call)], erasures))
 
     def _hear(self, seq: int | None) -> None:
         if seq is None or seq > self._seen:
@@ -296,21 +320,42 @@ class Driver:
             ahead = next((index for index, queued in enumerate(self.final.queue) if queued is mine), 0)
             limits.append(_LIVENESS_SECONDS * (1 + ahead // 10))
         elif turn.lingering:
-            if not (run and run.suspended == "approval") or turn.dismissed or turn.handing_over:
+            if turn.dismissed or turn.handing_over or not run or not (patience := self._linger(run)):
                 return 0
-            waiting = [pending_call(self._journal.stream, call) for call in run.calls if call.awaits_approval]
-            limits += [(each.expires_at - datetime.now(UTC)).total_seconds() for each in waiting if each.expires_at]
-            if not (self._approver and self._approver.attend(waiting)) or self.agent.approval_wait:
-                self._waits_until = self._waits_until or time.monotonic() + self.agent.approval_wait
-                if self._waits_until <= time.monotonic():
-                    return 0
-                limits.append(min(self._waits_until - time.monotonic(), 3600))
+            limits.append(patience)
         elif self._waits_until:
             self._waits_until = None
+        if run and (pause is Pause.WORKING or turn.lingering):
+            moments = [call.waiting.until for call in run.calls if call.waiting and call.status == "waiting"]
+            now = datetime.now(UTC)
+            limits += [
+                (moment - now).total_seconds()
+                for moment in moments
+                if moment and (turn.lingering or moment > self._turn.now)
+            ]
         for each in (run, mine):
             if pause is not Pause.INTERRUPT and each and each.deadline and each.owner in (None, turn.owner):
                 limits.append((each.deadline - datetime.now(UTC)).total_seconds())
         return max(min(limits), 0.001) if limits else None
+
+    def _linger(self, run: Run) -> float:
+        """How long to stay with a suspended run; 0 to leave."""
+        if run.suspended == "timer":  # A worker comes back for it, and a child's root does.
+            return _LONGEST_SLEEP * (self._turn.role in ("run", "resume"))
+        if run.suspended != "approval":
+            return 0
+        agent, now = self.acting(run), datetime.now(UTC)
+        waiting = [pending_call(self._journal.stream, self.final, call) for call in run.calls if call.awaits_approval]
+        limits = [_LONGEST_SLEEP, *((each.expires_at - now).total_seconds() for each in waiting if each.expires_at)]
+        if agent.on_approval and id(agent) not in self._approvers:
+            decide_approval = partial(self.engine.decide_approval, self._journal.stream, actor="on_approval")
+            self._approvers[id(agent)] = Approver(agent.on_approval, decide_approval, lambda _: self._hear(None))
+        if not (agent.on_approval and self._approvers[id(agent)].attend(waiting)) or agent.approval_wait:
+            self._waits_until = self._waits_until or time.monotonic() + agent.approval_wait
+            if self._waits_until <= time.monotonic():
+                return 0
+            limits.append(self._waits_until - time.monotonic())
+        return max(min(limits), 0.001)
 
     def _interrupt(self) -> None:
         if not self.stopping:
@@ -332,11 +377,11 @@ class Driver:
                 break
             await self._wake.wait()
         timer.cancel()
-        self._engine.owners.leave(self._turn.owner, unrecorded=True)
-        await self._engine.owners.finish_leaving()
+        self.engine.owners.leave(self._turn.owner, unrecorded=True)
+        await self.engine.owners.finish_leaving()
 
     async def _release(self) -> None:
-        if self._in_flight and await is_stored(self._engine.store, self._in_flight[0]):
+        if self._in_flight and await is_stored(self.engine.store, self._in_flight[0]):
             self._outbox = [parcel for parcel in self._outbox if parcel not in self._in_flight[1]]
             await self._journal.refresh()
         self._in_flight = None

@@ -20,6 +20,7 @@ from annalis.kernel.core.terms import Decision, Opening, Role, Turn
 from annalis.kernel.driver import Driver
 from annalis.kernel.effects.scope import Blueprint, Caller
 from annalis.kernel.errors import AgentError, ErrorCode
+from annalis.kernel.family import waiting_below, with_children
 from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import Stream, mint
 from annalis.kernel.journal import Draft, Journal, Journals, SnapshotLoader
@@ -77,6 +78,8 @@ class Engine:
     ) -> tuple[Run, State]:
         """Drive until `run_id` completes, and return it with its session. Raise if it fails or must wait.
 
+        A child that must wait is returned, open.
+
         With `register`, the run's id is taken for the whole tenant in the commit that records `opening`.
         `Conflict` then means that another caller has taken it.
         """
@@ -88,10 +91,16 @@ class Engine:
         turn = Turn(agent.plan, run_id, await self.owners.enter(), mint, opening=opening, user_id=user_id)
         if self.closing:
             raise AgentError(ErrorCode.STORE_UNAVAILABLE, "The runtime is closed.")
-        turn.role, turn.seeds = role, agent.seeds
-        turn.policed = bool(agent.policies or caller.policies)
+        turn.role, turn.seeds, turn.agent, turn.doubts = (
+            role,
+            agent.seeds,
+            agent.alias or agent.plan.name,
+            caller.doubts,
+        )
         turn.brings_input, caller.audience.run_id = opening is not None, run_id
         driver = Driver(self, journal, agent, caller, turn, [_registration(stream, run_id)] if register else ())
+        for parent in _enclosing.get()[-1:] if role == "child" else ():
+            parent.children.add(driver)
         # A task of its own, so that the caller's cancellation never lands in the middle of a commit.
         (context := copy_context()).run(_enclosing.set, (*_enclosing.get(), driver))
         task = self._drivers[driver] = asyncio.create_task(driver.run(), context=context)
@@ -99,15 +108,18 @@ class Engine:
         try:
             await asyncio.shield(driver.answered)
         except asyncio.CancelledError as cancellation:
-            (driver.dismiss if role == "worker" else driver.cancel)("Its caller cancelled it.")
+            (driver.dismiss if role in ("worker", "child") else driver.cancel)("Its caller cancelled it.")
             with suppress(Exception):
                 await asyncio.shield(driver.answered)
             if (last := driver.final.last) and last.id == run_id:
-                vars(cancellation)["costs"] = last.costs()
+                with suppress(AgentError):
+                    vars(cancellation)["costs"] = (await with_children(self.journals, stream, last)).costs()
             raise
         finally:
             self.journals.keep(journal)
         await caller.audience.caught_up()
+        if role == "child" and (run := driver.final.open_run(run_id)):
+            return run, driver.final
         if turn.cancel_reason and not (driver.final.last and driver.final.last.id == run_id):
             raise AgentError(ErrorCode.ABORTED, f"Run {run_id} was cancelled. {turn.cancel_reason}")
         return await self.outcome(stream, driver.final, run_id, user_id, driver.errors)
@@ -237,7 +249,11 @@ class Engine:
             state, head, _ = await fold(self.store, stream.key, start, until=lambda _, state: has_ended(state))
             if state.last and state.last.completed and head.seq < await wiped_at(self.store, stream.key):
                 raise AgentError(ErrorCode.SESSION_ERASED, f"Run {run_id} completed, and its answer has been erased.")
-        return verdict(stream, state, run_id, errors or {}), state
+        run, below = state.open_run(run_id) or state.last, await waiting_below(self.journals, stream, state)
+        if run is None or run.id != run_id:
+            raise AgentError(ErrorCode.NOT_FOUND, f"Session {stream.id!r} has no run {run_id!r}.")
+        whole = await with_children(self.journals, stream, run) if run.children else run
+        return verdict(stream, state, whole, errors or {}, below), state
 
     async def registered(self, tenant_id: str, run_id: str) -> tuple[str, str] | None:
         """The session and the run that a caller's id stands for."""

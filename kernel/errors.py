@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 if TYPE_CHECKING:
     from annalis.kernel.accounting.report import CostReport
-    from annalis.kernel.events import BudgetChecked
+    from annalis.kernel.events import BudgetChecked, ToolWaiting
     from annalis.kernel.usage import TokenUsage
 
 
@@ -32,6 +32,9 @@ class ErrorCode(StrEnum):
     CONTEXT_COMPACTION = "CONTEXT_COMPACTION"
     STRUCTURED_INVALID = "STRUCTURED_INVALID"
     STRUCTURED_NO_MATCH = "STRUCTURED_NO_MATCH"
+    STEP_FAILED = "STEP_FAILED"
+    MERGE_CONFLICT = "MERGE_CONFLICT"
+    DEFINITION_CHANGED = "DEFINITION_CHANGED"
     RUN_INCOMPLETE = "RUN_INCOMPLETE"
     RUN_SUPERSEDED = "RUN_SUPERSEDED"
     SESSION_BUSY = "SESSION_BUSY"
@@ -156,6 +159,9 @@ class PendingCall:
     reason: str = ""
     """Why a policy asks."""
     expires_at: datetime | None = None
+    path: tuple[str, ...] = ()
+    """For a call in a child run: the agents from the root down to it. `run_id` and `session_id` are the root's."""
+    child_run_id: str | None = None
 
 
 class RunSuspended(Exception):
@@ -206,6 +212,25 @@ class UserInputRequired(RunSuspended):
         self.question, self.options = question, list(options)
 
 
+class SignalRequired(RunSuspended):
+    """A workflow waits for signals with these `names`."""
+
+    def __init__(self, names: Sequence[str], session_id: str = "", run_id: str = "") -> None:
+        message = (
+            f"Run {run_id} waits for the signal {', '.join(names)}. Send that, then resume session {session_id!r}."
+        )
+        super().__init__(message, session_id, run_id)
+        self.names = list(names)
+
+
+class CallWaiting(RunSuspended):
+    """How a call that can wait says that it must."""
+
+    def __init__(self, event: "ToolWaiting") -> None:
+        super().__init__(f"The call waits: {event.reason}.")
+        self.event = event
+
+
 class BudgetSuspended(RunSuspended):
     """A limit stops the run's next request. `check` has its figures."""
 
@@ -227,4 +252,4 @@ def describe_problems(error: ValidationError, whole: str) -> str:
 
 
 def _listed(calls: Sequence[PendingCall]) -> str:
-    return ", ".join(f"{call.tool} ({call.id})" for call in calls)
+    return ", ".join(f"{' > '.join([*call.path, call.tool])} ({call.id})" for call in calls)

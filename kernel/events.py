@@ -31,6 +31,20 @@ PolicyAction = Literal["allow", "ask", "deny"]
 Stage = Literal["input", "output", "result"]
 CompactionReason = Literal["limit", "overflow"]
 Resolution = Literal["done", "failed", "retry"]
+PauseReason = Literal[
+    "approval",
+    "question",
+    "outcome_unknown",
+    "budget",
+    "signal",
+    "timer",
+    "queued",
+    "interrupted",
+    "handover",
+    "crash_loop",
+    "restored",
+    "deps_failed",
+]
 
 NO_USAGE = "the usage of an attempt"
 
@@ -88,6 +102,19 @@ class Untyped:
     data: dict[str, Any]
 
 
+class Lineage(Frozen):
+    """Where a child run stands in its tree. Its id is also that of its session, which has no other run."""
+
+    parent_session_id: str
+    root_session_id: str
+    root_call_id: str
+    """The root's call that leads to it."""
+    runs: list[str]
+    """From the root down to itself."""
+    agents: list[str]
+    """Theirs."""
+
+
 class RunInput(EventData):
     agent: str
     user_id: str | None = None
@@ -95,6 +122,7 @@ class RunInput(EventData):
     deadline: datetime | None = None
     inherits: bool = False
     """It is bound by the policy of the run that started it."""
+    lineage: Lineage | None = None
     traceparent: str | None = None
     """The trace that it belongs to. Every event of the run has it in its envelope."""
     input: Content[MessageContent | None] = None
@@ -120,6 +148,36 @@ class RunReleased(EventData):
     """The event's actor let a run go on that was held after crashes or a restore, or by a limit."""
 
     type = "run.released"
+
+
+class RunWoken(EventData):
+    """Something was decided in a child run behind this call, in the same commit, so that child can go on."""
+
+    type = "run.woken"
+    call_id: str
+
+
+class RunSignalled(EventData):
+    """A signal arrived for the workflows of this run's tree. It is kept until a step waits for it."""
+
+    type = "run.signalled"
+    name: str
+    data: Content[Value] = None
+
+
+class RunHandedOff(EventData):
+    """Another agent goes on with the run, its transcript and its state."""
+
+    type = "run.handed_off"
+    by: str
+    agent: str
+
+
+class RunProduced(EventData):
+    """What a workflow or a team comes to, beside its answer."""
+
+    type = "run.produced"
+    value: Content[Value] = None
 
 
 class RunStarted(RunInput):
@@ -159,18 +217,7 @@ class RunPaused(EventData):
     """The driver let go of the run, which now costs nothing until it is resumed."""
 
     type = "run.suspended"
-    reason: Literal[
-        "approval",
-        "question",
-        "outcome_unknown",
-        "budget",
-        "queued",
-        "interrupted",
-        "handover",
-        "crash_loop",
-        "restored",
-        "deps_failed",
-    ]
+    reason: PauseReason
     until: datetime | None = None
     """When time alone changes something: an approval expires, the deadline passes, or a retry is due."""
 
@@ -223,6 +270,8 @@ class AgentConfigured(EventData):
     input_guardrails: list[str] | None = None
     output_guardrails: list[str] | None = None
     conversation_managers: list[str] | None = None
+    program: str | None = None
+    """For a team or a workflow: what decides in the place of a model. An open run goes on only with the same."""
     system_prompt: Content[str | None] = None
     tools: Content[list[ToolWire] | None] = None
     response_format: Content[ResponseFormatWire | Literal[False] | None] = None
@@ -237,6 +286,16 @@ class StepStarted(EventData):
     type = "step.started"
     step: int
     steering: list[str] = Field(default_factory=list)
+
+
+class StepPlanned(EventData):
+    """A workflow or a team asks for a call, whose result it knows by `key`. With no `tool`, `args` is that result."""
+
+    type = "step.planned"
+    call_id: str
+    key: str
+    tool: str | None = None
+    args: Content[Value] = None
 
 
 class RequestChanges(Frozen):
@@ -430,6 +489,7 @@ class BudgetHeld(EventData):
     run_id: str | None = None
     user_id: str | None = None
     agent: str | None = None
+    child_runs: list[str] = Field(default_factory=list)
     model: str
     bound: Bound
 
@@ -526,6 +586,28 @@ class ToolStarted(EventData):
     repeatable: bool = False
     idempotency_key: str | None = None
     """Present when it is not the call's own id."""
+    child: str | None = None
+    """The child run that does its work."""
+    transfer: str | None = None
+    """The agent that gets the run if it succeeds."""
+
+
+class Awaited(Frozen):
+    """An approval or an unknown outcome in a child run. `path` names the agents from the root down to that."""
+
+    id: str
+    tool: str
+    path: list[str]
+
+
+class ToolWaiting(EventData):
+    """A call waits, at no cost, for its child run, a signal or a moment. It is then started again, and goes on."""
+
+    type = "tool.waiting"
+    call_id: str
+    reason: PauseReason
+    until: datetime | None = None
+    pending: list[Awaited] = Field(default_factory=list)
 
 
 class ToolCompleted(EventData):

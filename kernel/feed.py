@@ -57,7 +57,7 @@ class Selection:
             wanted = {kind for kind in present if any(fnmatchcase(kind, pattern) for pattern in self.types)}
             rows = [row for row in rows if row.type in wanted]
         if self.run_id:
-            member = b'"run":' + to_json(self.run_id)
+            member = to_json(self.run_id)[1:-1]
             rows = [row for row in rows if member in row.state]
         return rows
 
@@ -66,7 +66,8 @@ class Selection:
             time = datetime.fromisoformat(entry.envelope["time"])
             if (self.since and time < self.since) or (self.until and time >= self.until):
                 return False
-        return self.run_id in (None, entry.run_id)
+        envelope = entry.envelope
+        return self.run_id in (None, envelope.get("run"), envelope.get("root", ""), *envelope.get("via", "").split())
 
 
 async def selected_pages(store: Store, selection: Selection, after: int, end: int) -> AsyncIterator[list[Row]]:

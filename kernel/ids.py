@@ -71,3 +71,8 @@ def parse_stream(key: str) -> Stream:
     tenant, _, rest = key.partition(".")
     kind, _, name = rest.partition(".")
     return Stream(unquote(tenant), kind, unquote(name))
+
+
+def child_id(call_id: str) -> str:
+    """Of the run that a call starts, and of its session."""
+    return f"run_{call_id.removeprefix('call_')}"

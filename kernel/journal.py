@@ -15,6 +15,7 @@ from annalis.kernel.core.evolve import evolve
 from annalis.kernel.core.state import Run, State
 from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.events import EventData, RunInput, RunReady, Untyped
+from annalis.kernel.family import kin_drafts
 from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import Stream
 from annalis.kernel.log.blobs import blob_key
@@ -40,10 +41,15 @@ def salted_digest(salt: bytes, key: ContentKey | None, value: object) -> str:
     return blob_key(salt + key.secret if key else salt, json.dumps(pack(value), sort_keys=True).encode())
 
 
-def _lineage(run: object) -> bytes:
-    """Of an open run, or of the event that opens one."""
+def _lineage(state: State, run_id: str, event: object) -> bytes:
+    """What the envelope says of an event's run."""
+    run = state.open_run(run_id) or event
     traceparent = run.traceparent if isinstance(run, Run | RunInput) else None
-    return b',"traceparent":%b' % to_json(traceparent) if traceparent else b""
+    members = {"traceparent": traceparent} if traceparent else {}
+    if line := state.lineage or (event.lineage if isinstance(event, RunInput) else None):
+        members |= {"parent": line.runs[-2], "root": line.runs[0], "rootsession": line.root_session_id}
+        members |= {"via": " ".join(line.runs[1:-1])} if len(line.runs) > 2 else {}
+    return b"," + to_json(members)[1:-1] if members else b""
 
 
 class Draft:
@@ -61,7 +67,7 @@ class Draft:
     def add(self, run_id: str | None, *events: EventData | Prepared) -> None:
         for event in events:
             prepared = event if isinstance(event, Prepared) else prepare(event)
-            self.write.add(prepared, run_id, _lineage(self.state.open_run(run_id) or prepared.data) if run_id else b"")
+            self.write.add(prepared, run_id, _lineage(self.state, run_id, prepared.data) if run_id else b"")
             evolve(self.state, prepared.data, run_id)
             self.events.append((run_id, prepared.data))
             self.size += len(prepared.content)
@@ -73,10 +79,13 @@ class Draft:
 class Journal:
     """Correctness rests on the store's version check alone, so a journal can be shared by loops and threads."""
 
-    def __init__(self, stream: Stream, store: Store, watch: Watch, load_snapshot: SnapshotLoader) -> None:
+    def __init__(
+        self, stream: Stream, store: Store, watch: Watch, load_snapshot: SnapshotLoader, journals: "Journals"
+    ) -> None:
         self.stream, self.key, self.log = stream, stream.key, store.identity
         self.folded = Folded.empty(self.key)
         self._store, self._watch, self._load_snapshot = store, watch, load_snapshot
+        self._journals = journals
         self._content_key: ContentKey | None = None
         self._lock = LoopLock()  # A race between two tasks would cost one of them a rebuild.
 
@@ -115,32 +124,45 @@ class Journal:
         async with self._lock:
             while True:
                 draft = await self.draft(actor)
-                result = build(draft)
+                cut, result = len(draft.state.cut_children), build(draft)
                 if not draft.events:
                     return result
-                if (run := ready_run(draft.state)) and not run.announced:
-                    draft.add(run.id, RunReady(agent=run.agent))
+                drafts = {self: draft}
+                if len(draft.state.cut_children) > cut or (draft.state.lineage and source is None):
+                    drafts |= await kin_drafts(
+                        self._journals, self.stream, draft, cut, actor, by_driver=source is not None
+                    )
+                for each in drafts.values():
+                    if (run := ready_run(each.state)) and not run.announced:
+                        each.add(run.id, RunReady(agent=run.agent))
                 try:
-                    await self._store.append(draft.writes)
+                    await self._store.append([write for each in drafts.values() for write in each.writes])
                 except Conflict as conflict:
                     if conflict.key == KEYS_STREAM:
                         await self._store.keys.load()
-                        continue
-                    if conflict.key != self.key:
+                    elif loser := next((journal for journal in drafts if journal.key == conflict.key), None):
+                        await loser._catch_up(drafts[loser])
+                    else:
                         raise
-                    await self.refresh()
-                    if self.folded.head.seq == draft.write.expected:  # The store is behind us: a backup was restored.
-                        self.folded, self._content_key = Folded.empty(self.key), None
-                        await self.refresh()
                     continue
-                if draft.state.erasures == self.state.erasures:
-                    self._adopt(Folded(draft.state, draft.write.head, draft.size))
-                else:  # A fork must be folded again.
-                    await self.refresh()
-                if draft.key and draft.key.name in draft.write.blobs:
-                    draft.key.unsaved, self._content_key = None, draft.key
-                self._watch.announce(self.key, draft.write.head.seq, source)
+                for journal, each in drafts.items():
+                    await journal._committed(each, source)
                 return result
+
+    async def _catch_up(self, lost: Draft) -> None:
+        await self.refresh()
+        if self.folded.head.seq == lost.write.expected:  # The store is behind us: a backup was restored.
+            self.folded, self._content_key = Folded.empty(self.key), None
+            await self.refresh()
+
+    async def _committed(self, draft: Draft, source: object) -> None:
+        if draft.state.erasures == self.state.erasures:
+            self._adopt(Folded(draft.state, draft.write.head, draft.size))
+        else:  # A fork must be folded again.
+            await self.refresh()
+        if draft.key and draft.key.name in draft.write.blobs:
+            draft.key.unsaved, self._content_key = None, draft.key
+        self._watch.announce(self.key, draft.write.head.seq, source)
 
     async def _find_key(self, folded: Folded) -> ContentKey | None:
         """A key is committed with an event, so whoever has missed it loses the race for that event's `seq`."""
@@ -171,7 +193,7 @@ class Journals:
         """The session's journal, which may be behind the store."""
         with self._lock:
             if (journal := self._in_use.get(stream)) is None:
-                journal = self._in_use[stream] = Journal(stream, *self._ingredients)
+                journal = self._in_use[stream] = Journal(stream, *self._ingredients, self)
             return journal
 
     async def open(self, stream: Stream) -> Journal:

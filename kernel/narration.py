@@ -18,7 +18,9 @@ def narrate(draft: Draft, audience: Audience) -> None:
         elif isinstance(event, ev.MessageFailed) and audience.lifecycles:
             audience.show_message(MessageEvent("message.failed", event.message_id, None, event.text))
         elif isinstance(event, ev.ToolStarted | ev.ToolCompleted | ev.ToolFailed):
-            if (call := _counted_call(draft.state, event.call_id)) is None:
+            if (call := _counted_call(draft.state, event.call_id)) is None or (
+                call.waiting and isinstance(event, ev.ToolStarted)
+            ):
                 continue
             if isinstance(event, ev.ToolStarted) or call.idempotency_key is None:  # A refused call never starts.
                 audience.show(ToolCallEvent(call.name, copied(call.args), call.id))

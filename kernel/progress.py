@@ -151,3 +151,16 @@ def _arguments(item: Progress) -> tuple[Any, ...]:
             return item.name, item.args
         case ToolResultEvent():
             return item.name, item.output
+
+
+class Echo(Audience):
+    """The audience of a child run that speaks for its parent: that one's caller gets its text too."""
+
+    def __init__(self, hooks: AgentEvents | None, parent: Audience) -> None:
+        super().__init__(hooks, streaming=False)
+        self.present, self._parent = True, parent
+
+    def show(self, item: Progress) -> None:
+        super().show(item)
+        if isinstance(item, TokenEvent | ThinkingEvent):
+            self._parent.show(item)

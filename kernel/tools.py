@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic_core import to_json
@@ -65,6 +65,8 @@ class Tool:
     strict: bool = False
     asks_user: bool = False
     """It is not run: the run waits for the user's answer."""
+    kind: Literal["plain", "child", "wait", "transfer"] = "plain"
+    """`child` runs another agent, `wait` waits for a signal or a moment, and `transfer` hands the run off."""
     wire: ToolWire = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -94,6 +96,11 @@ class Tool:
     def repeatable(self) -> bool:
         """Whether a call whose outcome is unknown may simply be made again."""
         return self.effect == "read" or self.idempotent
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether starting a call again goes on with it."""
+        return self.kind in ("child", "wait")
 
     def rules(self, gated: bool) -> str:
         """What the log records of how it may be run."""

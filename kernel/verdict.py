@@ -1,6 +1,7 @@
 """What the caller of a run gets: the run if it completed, and otherwise the exception that says why not."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from annalis.kernel.core.state import HELD, Call, Run, State
 from annalis.kernel.errors import (
@@ -13,20 +14,22 @@ from annalis.kernel.errors import (
     OutcomeUnknown,
     PendingCall,
     RunSuspended,
+    SignalRequired,
     UserInputRequired,
 )
+from annalis.kernel.events import Lineage
 from annalis.kernel.ids import Stream
 from annalis.kernel.values import copied
 
+Below = Sequence[tuple[Stream, State]]
 
-def verdict(stream: Stream, state: State, run_id: str, errors: Mapping[str, Exception]) -> Run:
+
+def verdict(stream: Stream, state: State, run: Run, errors: Mapping[str, Exception], below: Below) -> Run:
     """`errors` are the original exceptions, by run, where this process still has them."""
     failure: AgentError | RunSuspended
-    if run := state.open_run(run_id):
-        front = state.open_runs[0]
-        failure = error if isinstance(error := errors.get(front.id), RunSuspended) else _suspension(stream, front)
-    elif (run := state.last) is None or run.id != run_id:
-        raise AgentError(ErrorCode.NOT_FOUND, f"Session {stream.id!r} has no run {run_id!r}.")
+    if state.open_run(run_id := run.id):
+        error = errors.get((front := state.open_runs[0]).id)
+        failure = error if isinstance(error, RunSuspended) else _suspension(stream, state, front, below)
     elif run.cancelled:
         failure = AgentError(ErrorCode.ABORTED, f"Run {run_id} was cancelled. {run.cancelled.reason}".strip())
     elif (failed := run.failed) is None:
@@ -43,22 +46,51 @@ def verdict(stream: Stream, state: State, run_id: str, errors: Mapping[str, Exce
     raise failure
 
 
-def pending_call(stream: Stream, call: Call) -> PendingCall:
+def pending_call(stream: Stream, state: State, call: Call) -> PendingCall:
     """The call as the person who must approve or reconcile it sees it."""
-    approval = call.approval if call.awaits_approval else None
     place = (call.id, call.run_id, stream.id, stream.tenant)
-    if approval is None:
-        return PendingCall(call.id, call.name, copied(call.args), *place)
-    return PendingCall(approval.id, call.name, copied(approval.args), *place, approval.reason, approval.expires_at)
+    if call.approval and call.awaits_approval:
+        asked = call.approval
+        return at_its_root(
+            PendingCall(asked.id, call.name, copied(asked.args), *place, asked.reason, asked.expires_at), state.lineage
+        )
+    return at_its_root(PendingCall(call.id, call.name, copied(call.args), *place), state.lineage)
 
 
-def _suspension(stream: Stream, run: Run) -> RunSuspended:
-    if uncertain := [pending_call(stream, call) for call in run.calls if call.status == "uncertain"]:
+def at_its_root(call: PendingCall, line: Lineage | None) -> PendingCall:
+    if line is None:
+        return call
+    return replace(
+        call, run_id=line.runs[0], session_id=line.root_session_id, path=tuple(line.agents), child_run_id=line.runs[-1]
+    )
+
+
+def pending_in(sessions: Below) -> tuple[list[PendingCall], list[PendingCall]]:
+    """The unknown outcomes and the approvals that their runs wait for."""
+    calls = [(stream, state, call) for stream, state in sessions if state.active for call in state.active.calls]
+    return (
+        [pending_call(*each) for each in calls if each[2].status == "uncertain"],
+        [pending_call(*each) for each in calls if each[2].awaits_approval],
+    )
+
+
+def _suspension(stream: Stream, state: State, run: Run, below: Below) -> RunSuspended:
+    runs = [run, *(child.active for _, child in below if child.active)]
+    uncertain, requests = pending_in([(stream, state), *below])
+    if uncertain:
         return OutcomeUnknown(uncertain, stream.id, run.id)
-    if requests := [pending_call(stream, call) for call in run.calls if call.awaits_approval]:
+    if requests:
         return HitlInterrupt(requests, stream.id, run.id)
-    for asked in (call.question for call in run.calls if call.awaits_answer):
+    calls = [call for each in runs for call in each.calls]
+    for asked in (call.question for call in calls if call.awaits_answer):
         return UserInputRequired(asked.get("question", ""), asked.get("options") or (), stream.id, run.id)
+    waits = [(call, call.waiting) for call in calls if call.waiting and call.status == "waiting" and not call.child]
+    if run.suspended == "signal":
+        return SignalRequired(
+            [call.args["signal"] for call, wait in waits if wait.reason == "signal"], stream.id, run.id
+        )
+    if run.suspended == "timer":
+        return RunSuspended(f"Run {run.id} sleeps. Resume it, and it waits out the rest.", stream.id, run.id)
     if run.suspended in HELD:
         cause = (
             "its process died several times in a row"
@@ -69,7 +101,7 @@ def _suspension(stream: Stream, run: Run) -> RunSuspended:
     if run.suspended == "deps_failed":
         message = f"Run {run.id} waits, because its agent's deps function raised. The worker's log has the error."
         return RunSuspended(f"{message} It is tried again later, or once it is released.", stream.id, run.id)
-    if run.suspended == "budget" and run.stopped_by:
-        return BudgetSuspended(run.stopped_by, stream.id, run.id)
+    for check in (each.stopped_by for each in reversed(runs) if each.suspended == "budget" and each.stopped_by):
+        return BudgetSuspended(check, stream.id, run.id)
     message = f"Session {stream.id!r} waits for run {run.id}, of the agent {run.agent!r}. Resume it with that agent."
     return RunSuspended(message, stream.id, run.id)

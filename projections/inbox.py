@@ -9,18 +9,20 @@ from annalis.projections.projection import Change, Projection
 
 _COLUMNS = (
     "tenant_id TEXT NOT NULL, id TEXT NOT NULL, session_id TEXT NOT NULL, run_id TEXT NOT NULL, user_id TEXT,"
-    " tool TEXT NOT NULL, status TEXT NOT NULL, actor TEXT, position BIGINT NOT NULL, edit TEXT,"
+    " tool TEXT NOT NULL, status TEXT NOT NULL, actor TEXT, position BIGINT NOT NULL, edit TEXT, stream TEXT NOT NULL,"
     " PRIMARY KEY (id, tenant_id), UNIQUE (status, position, id)"
 )
 _OPEN = (
-    "INSERT INTO {table} VALUES (?,?,?,?,?,?,'pending',NULL,?,NULL)"
+    "INSERT INTO {table} VALUES (?,?,?,?,?,?,'pending',NULL,?,NULL,?)"
     " ON CONFLICT (id, tenant_id) DO UPDATE SET status='pending', actor=NULL"
 )
 _CLOSE = "UPDATE {table} SET status=?, actor=?, edit=? WHERE tenant_id=? AND id=? AND status='pending'"
 
 
 def _opened(entry: Entry, stream: Stream, id_: str, tool: str, user_id: str | None = None) -> list[Change]:
-    return [(_OPEN, (stream.tenant, id_, stream.id, entry.run_id or "", user_id, tool, entry.row.position))]
+    """Its session and run are its tree's root."""
+    root = (entry.envelope.get("rootsession", stream.id), entry.envelope.get("root", entry.run_id or ""))
+    return [(_OPEN, (stream.tenant, id_, *root, user_id, tool, entry.row.position, stream.id))]
 
 
 def _closed(entry: Entry, stream: Stream, id_: str, status: str, edit: str | None = None) -> list[Change]:

@@ -42,6 +42,8 @@ class Charge:
     run_id: str = ""
     user_id: str = ""
     agent: str = ""
+    child_runs: str = ""
+    """From below the root down to the run that made it. `session_id` and `run_id` are then the root's."""
     currency: str = ""
     missing: str = ""
     bound: str = ""
@@ -133,6 +135,7 @@ def _declared(names: Iterable[str]) -> str:
 
 class Ledger(Projection):
     name = "ledger"
+    version = 2
     columns = f"{_declared(COLUMNS)}, PRIMARY KEY (id), UNIQUE (tenant_id, time, id), UNIQUE (session_id, run_id, id)"
     further_tables: ClassVar = {"_totals": f"{_declared([*_KEY, *MEASURES])}, PRIMARY KEY ({', '.join(_KEY)})"}
     types = ("budget.held", "usage.recorded", "cost.assessed")
@@ -172,11 +175,18 @@ def _charge_id(event: object) -> str | None:
 def _opened(id_: str, entry: Entry) -> Charge:
     event: Any = entry.data
     stream = parse_stream(entry.row.stream)
-    session_id, run_id = stream.id if stream.kind == "session" else None, entry.run_id
+    envelope = entry.envelope
+    session_id, run_id, children = stream.id if stream.kind == "session" else None, entry.run_id, []
     if isinstance(event, ev.BudgetHeld):
-        session_id, run_id = event.session_id, event.run_id
-    place = (session_id or "", run_id or "", event.user_id or "", event.agent or "")
-    return Charge(id_, stream.tenant, entry.envelope["time"], event.model, "", *place)
+        session_id, run_id, children = event.session_id, event.run_id, event.child_runs
+    elif "root" in envelope:
+        session_id, run_id, children = (
+            envelope["rootsession"],
+            envelope["root"],
+            [*envelope.get("via", "").split(), run_id],
+        )
+    place = (session_id or "", run_id or "", event.user_id or "", event.agent or "", " ".join(children))
+    return Charge(id_, stream.tenant, envelope["time"], event.model, "", *place)
 
 
 def _count(totals: dict[tuple[Any, ...], list[tuple[int, ...]]], charge: Charge, measures: tuple[int, ...]) -> None:

@@ -19,6 +19,7 @@ from annalis.projections.projector import Projector
 Group = Literal["tenant", "user", "session", "run", "agent", "model", "day", "currency"]
 
 _GROUPS = {"agent": "agent", "model": "model", "currency": "currency", "day": "substr(time, 1, 10)"}
+_TESTS = {"child_runs": "replace(child_runs, ?, '')<>child_runs"}
 _SUMS = ", ".join(f"sum({name})" for name in MEASURES)
 _PAGE = 1000
 _LAST_DAY = in_utc(datetime(9999, 12, 30))
@@ -77,9 +78,9 @@ class Scope(NamedTuple):
         narrow = "session_id" in self.equal
         clause, params = where(self.tenant_id)
         clause = clause.replace("tenant_id", "tenant_id||''") if narrow else clause
-        bounds = {f"time{sign}": stamp(time) for sign, time in ((">=", self.since), ("<", self.until)) if time}
-        conditions = {f"{column}=": value for column, value in self.equal.items()} | bounds
-        return clause + "".join(f" AND {condition}?" for condition in conditions), [*params, *conditions.values()]
+        bounds = {f"time{sign}?": stamp(time) for sign, time in ((">=", self.since), ("<", self.until)) if time}
+        conditions = {_TESTS.get(column, f"{column}=?"): value for column, value in self.equal.items()} | bounds
+        return clause + "".join(f" AND {condition}" for condition in conditions), [*params, *conditions.values()]
 
 
 class LedgerReader:

@@ -87,13 +87,15 @@ def newest_first(
     limit: int | None,
     before: int | None = None,
     search: str | None = None,
+    only: str = "",
     **equal: object,
 ) -> tuple[str, list[Any]]:
-    """`before` is a position. `search` is part of any of the row's ids or names."""
+    """`before` is a position. `search` is part of any of the row's ids or names. `only` is a condition of ours."""
     for name, number in (("limit", limit), ("before", before)):
         if number is not None and not (type(number) is int and 0 <= number < 2**63):
             raise InvalidInput(f"{name} must be a whole number, not {number!r}.")
     clause, params = where(tenant_id, **equal)
+    clause += f" AND {only}" * bool(only)
     if before is not None:
         clause, params = f"{clause} AND position<?", [*params, before]
     if search:

@@ -14,7 +14,7 @@ RunStatus = Literal["queued", "running", "suspended", "completed", "failed", "ca
 
 OPEN = "status IN ('queued', 'running', 'suspended')"
 
-_INSERT = "INSERT INTO {table} VALUES (?,?,?,?,?,'queued',NULL,?,?,?) ON CONFLICT DO NOTHING"
+_INSERT = "INSERT INTO {table} VALUES (?,?,?,?,?,'queued',NULL,?,?,?,?,?,?) ON CONFLICT DO NOTHING"
 _UPDATE = "UPDATE {table} SET status=?, detail=?, updated_at=? WHERE tenant_id=? AND id=?"
 
 
@@ -32,6 +32,9 @@ class RunInfo(Listed):
     updated_at: datetime
     position: int
     """Of its first event."""
+    parent_run_id: str | None
+    root_run_id: str
+    root_session_id: str
 
 
 class RunList(Projection):
@@ -40,7 +43,8 @@ class RunList(Projection):
     columns = (
         "tenant_id TEXT NOT NULL, id TEXT NOT NULL, session_id TEXT NOT NULL, agent TEXT NOT NULL, user_id TEXT,"
         " status TEXT NOT NULL, detail TEXT, created_at TEXT NOT NULL, updated_at TEXT NOT NULL,"
-        " position BIGINT NOT NULL, PRIMARY KEY (id, tenant_id), UNIQUE (tenant_id, session_id, position),"
+        " position BIGINT NOT NULL, parent_run_id TEXT, root_run_id TEXT NOT NULL, root_session_id TEXT NOT NULL,"
+        " UNIQUE (parent_run_id, position), PRIMARY KEY (id, tenant_id), UNIQUE (tenant_id, session_id, position),"
         " UNIQUE (status, position), UNIQUE (position)"
     )
     types = (
@@ -61,7 +65,9 @@ class RunList(Projection):
             stream, time, run_id = parse_stream(entry.row.stream), entry.envelope["time"], entry.run_id
             if isinstance(event := entry.data, ev.RunInput):
                 row = (stream.tenant, run_id, stream.id, event.agent, event.user_id, time, time, entry.row.position)
-                inserts.append((_INSERT, row))
+                line = event.lineage
+                tree = (line.runs[-2], line.runs[0], line.root_session_id) if line else (None, run_id, stream.id)
+                inserts.append((_INSERT, (*row, *tree)))
             elif status := _status(event):
                 updates[stream.tenant, run_id] = (_UPDATE, (*status, time, stream.tenant, run_id))
         return [*inserts, *updates.values()]

@@ -12,10 +12,10 @@ from annalis.kernel.stores.port import Store
 from annalis.projections.projection import Change, Listed, Projection, readable
 
 _UPSERT = (
-    "INSERT INTO {table} AS old VALUES (?,?,?,?,?,?,?,?,?,?,?) ON CONFLICT (tenant_id, id) DO UPDATE SET"
+    "INSERT INTO {table} AS old VALUES (?,?,?,?,?,?,?,?,?,?,?,?) ON CONFLICT (tenant_id, id) DO UPDATE SET"
     " user_id=coalesce(old.user_id, excluded.user_id), agent=coalesce(excluded.agent, old.agent),"
     " updated_at=excluded.updated_at, events=excluded.events, position=excluded.position,"
-    " active_at=coalesce(excluded.active_at, old.active_at)"
+    " parent_id=coalesce(old.parent_id, excluded.parent_id), active_at=coalesce(excluded.active_at, old.active_at)"
 )
 _OPENINGS = ("run.started", "run.queued", "session.forked")
 _BOOKKEEPING = ("usage.recorded", "cost.assessed")
@@ -34,6 +34,8 @@ class SessionInfo(Listed):
     """Of its latest event."""
     forked_from: str | None
     forked_at: int | None
+    parent_id: str | None
+    """For the session of a child run, that of its parent."""
 
 
 class SessionList(Projection):
@@ -44,7 +46,7 @@ class SessionList(Projection):
     columns = (
         "tenant_id TEXT NOT NULL, id TEXT NOT NULL, user_id TEXT, agent TEXT, created_at TEXT NOT NULL,"
         " updated_at TEXT NOT NULL, events BIGINT NOT NULL, position BIGINT NOT NULL,"
-        " forked_from TEXT, forked_at BIGINT, active_at TEXT,"
+        " forked_from TEXT, forked_at BIGINT, parent_id TEXT, active_at TEXT,"
         " PRIMARY KEY (tenant_id, id), UNIQUE (tenant_id, position), UNIQUE (tenant_id, forked_from, id),"
         " UNIQUE (position), UNIQUE (user_id, position)"
     )
@@ -58,14 +60,16 @@ class SessionList(Projection):
         for key, own in by_stream.items():
             if (stream := parse_stream(key)).kind != "session":
                 continue
-            user_id = agent = parent = at = None
+            user_id = agent = parent = at = above = None
             for entry in readable([row for row in own if row.type in _OPENINGS]):
                 user_id, agent = user_id or getattr(entry.data, "user_id", None), getattr(entry.data, "agent", agent)
                 if isinstance(entry.data, SessionForked):
                     parent, at = entry.data.parent, entry.data.at
+                elif line := getattr(entry.data, "lineage", None):
+                    above = line.parent_session_id
             for first, last in zip(readable(own), readable(reversed(own)), strict=True):
                 times, end = (first.envelope["time"], last.envelope["time"]), (last.row.seq, last.row.position)
-                rest = (parent, at, _active_at(own, last))
+                rest = (parent, at, above, _active_at(own, last))
                 changes.append((_UPSERT, (stream.tenant, stream.id, user_id, agent, *times, *end, *rest)))
                 break
         return changes

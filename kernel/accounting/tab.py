@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from importlib import import_module
@@ -40,6 +40,16 @@ class Accounting:
     caps: Sequence[Cap] = ()
     context: Mapping[str, str] = field(default_factory=dict)
     deadline_ms: float | None = None
+    inherited: Sequence[tuple[Cap, int]] = ()
+    """The limits of the runs above, each with that run's depth in the tree."""
+
+    def under(self, other: "Accounting", depth: int) -> "Accounting":
+        """For work that a run at that depth has passed on. Its limits hold, and its prices unless we have any."""
+        return replace(
+            self,
+            prices=self.prices if self.prices.catalog else other.prices,
+            inherited=[*other.inherited, *((cap, depth) for cap in other.caps)],
+        )
 
 
 class Payer(NamedTuple):
@@ -48,8 +58,10 @@ class Payer(NamedTuple):
     run_id: str | None = None
     user_id: str | None = None
     agent: str | None = None
+    child_runs: Sequence[str] = ()
+    """From below the root down to the payer. The session and the run are then the root's."""
 
-    def share_of(self, limit: Limit) -> dict[str, str] | None:
+    def share_of(self, limit: Limit, depth: int = 0) -> dict[str, str] | None:
         """The ledger's columns that select what counts against a limit, or `None` if that does not bind this payer."""
         if limit.user_id not in (None, self.user_id):
             return None
@@ -59,6 +71,12 @@ class Payer(NamedTuple):
             return {"user_id": self.user_id or ""}  # Those with no user share one allowance.
         if self.session_id is None:
             return None
+        if depth:
+            return {
+                "session_id": self.session_id,
+                "run_id": self.run_id or "",
+                "child_runs": self.child_runs[depth - 1],
+            }
         if limit.scope == "session":
             return {"session_id": self.session_id}
         return {"session_id": self.session_id, "run_id": self.run_id} if self.run_id else None
@@ -112,14 +130,21 @@ class Tab:
     async def open(self, intent: Callable[[], Sequence[ev.EventData | Prepared]], size: Callable[[], Size]) -> None:
         """Commit `intent`, with a hold if a limit reserves, or raise because a limit forbids the call."""
         treasury, tenant = self._treasury, self._payer.tenant_id
-        caps = [*self._accounting.caps, *(await treasury.limits(tenant)).caps.values()]
-        caps = [cap for cap in caps if cap.limit.holds_at(self.at) and self._payer.share_of(cap.limit) is not None]
+        bound_by = [
+            *((cap, len(self._payer.child_runs)) for cap in self._accounting.caps),
+            *self._accounting.inherited,
+            *((cap, 0) for cap in (await treasury.limits(tenant)).caps.values()),
+        ]
+        shares = [
+            (cap, self._payer.share_of(cap.limit, depth)) for cap, depth in bound_by if cap.limit.holds_at(self.at)
+        ]
+        caps = [cap for cap, share in shares if share is not None]
         reserving, self._priced = any(cap.mode == "reservation" for cap in caps), self._priced or bool(caps)
         unbounded = self._size_up(size(), reserving) if caps else None
         async with treasury.reserving(tenant) if reserving else nullcontext():
             while not self.announced:
                 holds = [Write(key := holds_key(tenant), await head_of(treasury.store, key))] if reserving else []
-                self.standings = [await self._standing(cap, caps) for cap in caps]
+                self.standings = [await self._standing(cap, share, caps) for cap, share in shares if share is not None]
                 bound = self.bound or Bound()
                 stop = self._judge([each.before(self._id, self._model, bound, unbounded) for each in self.standings])
                 if notes := self._take_notes():
@@ -222,8 +247,7 @@ class Tab:
             self._notes.append(self._error("pricing", error))
         return size.unbounded
 
-    async def _standing(self, cap: Cap, caps: Sequence[Cap]) -> Standing:
-        share = self._payer.share_of(cap.limit) or {}
+    async def _standing(self, cap: Cap, share: Mapping[str, str], caps: Sequence[Cap]) -> Standing:
         try:
             spending = await self._treasury.spending(self._payer.tenant_id, share, *cap.limit.window(self.at))
         except Exception as error:

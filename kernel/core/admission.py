@@ -40,7 +40,12 @@ def join(
     if run.cancel_reason is not None or is_abandoned(run, dead) or run.suspended == "outcome_unknown":
         return None
     answers = run.suspended == "question" and not run.woken and on_busy != "cancel"
-    return Decision(run.id, steering) if answers or on_busy == "steer" else None
+    return Decision(run.id, steering) if answers or (on_busy == "steer" and takes_steering(state)) else None
+
+
+def takes_steering(state: State) -> bool:
+    """A team or a workflow has no model of its own to read it."""
+    return not (state.definition and state.definition.program)
 
 
 def ready_run(state: State, dead: Set[str] = frozenset(), now: datetime | None = None) -> Run | None:
@@ -51,7 +56,7 @@ def ready_run(state: State, dead: Set[str] = frozenset(), now: datetime | None =
                 return None
             if run.suspended not in FOR_A_PERSON or run.woken:
                 return run
-            due = now and (run.suspended in RETRIED or run.has_expired_approval(now) or run.is_late(now))
+            due = now and (run.suspended in RETRIED or run.is_due(now) or run.is_late(now))
             return run if due else None
     return None
 

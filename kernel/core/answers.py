@@ -19,7 +19,7 @@ def conclude(run: Run, turn: Turn) -> Decision | None:
         text = f"Completed {len(run.executed)} tool call(s)."
         if run.executed and not turn.plan.definition.output_guardrails:  # They would not have seen it.
             text += f" Last output: {as_text(run.executed[-1].content):.2000}"
-        return _answer_for_the_model(run, turn, text, "max_steps")
+        return answer_for_the_model(run, turn, text, "max_steps")
     return None
 
 
@@ -38,7 +38,7 @@ def take_answer(call: Call, format: ResponseFormat) -> list[ev.EventData]:
 
 def _conclude_structured(run: Run, turn: Turn, format: ResponseFormat, out_of_steps: bool) -> Decision | None:
     if run.accepted is not None:
-        return _answer_for_the_model(run, turn, run.accepted, "stop", structured=True)
+        return answer_for_the_model(run, turn, run.accepted, "stop", structured=True)
     problems = run.problems
     if run.answered:
         if run.finish_reason in ("refusal", "content_filter"):
@@ -65,7 +65,7 @@ def _conclude_structured(run: Run, turn: Turn, format: ResponseFormat, out_of_st
     return Decision(run.id, [ev.AnswerRejected(problem=problems[-1], correction=correction)])
 
 
-def _answer_for_the_model(run: Run, turn: Turn, text: str, stop_reason: str, structured: bool = False) -> Decision:
+def answer_for_the_model(run: Run, turn: Turn, text: str, stop_reason: str, structured: bool = False) -> Decision:
     """So that the transcript does not end on a tool result."""
     message_id = turn.mint("msg")
     started = ev.MessageStarted(message_id=message_id)

@@ -10,10 +10,18 @@ from pydantic import BaseModel
 from annalis.kernel import events as ev
 from annalis.kernel.core.answers import take_answer
 from annalis.kernel.core.closing import close, expired, left_uncertain, revocation
-from annalis.kernel.core.state import Call, Run, State
+from annalis.kernel.core.state import HELD, RETRIED, Call, Run, State
 from annalis.kernel.core.terms import CallTool, Decision, Pause, ScreenCall, Turn
 from annalis.kernel.errors import AgentError, ErrorCode
+from annalis.kernel.ids import child_id
 from annalis.kernel.tools import Tool, as_shown
+
+MOST_CHILDREN = 1000
+"""Of one run."""
+MOST_DEPTH = 8
+"""Of child runs below a root."""
+
+_URGENCY = (*HELD, "outcome_unknown", "approval", "question", *RETRIED, "signal", "timer", "handover")
 
 
 def dispatch(state: State, run: Run, turn: Turn) -> Decision:
@@ -33,6 +41,11 @@ def dispatch(state: State, run: Run, turn: Turn) -> Decision:
             break
         if call.status == "done" or call.id in turn.busy:
             continue
+        if call.status == "waiting" and not may_go_on(call, turn):
+            held = plan.max_parallel_tools == 1
+            continue
+        if call.status == "pending" and _is_transfer(call, turn) and _has_siblings_to_wait_for(run, turn):
+            continue
         if call.name == plan.answer_tool and plan.response_format:
             return Decision(run.id, take_answer(call, plan.response_format))
         if plan.max_tool_calls is not None and len(run.executed) + _counted(run.calls[:index]) >= plan.max_tool_calls:
@@ -49,8 +62,20 @@ def dispatch(state: State, run: Run, turn: Turn) -> Decision:
     if uncertain:
         return Decision(run.id, [ev.RunPaused(reason="outcome_unknown")])
     approvals = [call.approval for call in run.calls if call.approval and call.awaits_approval]
-    until = min(filter(None, (run.deadline, *(approval.expires_at for approval in approvals))), default=None)
-    return Decision(run.id, [ev.RunPaused(reason="approval" if approvals else "question", until=until)])
+    waits = [call.waiting for call in run.calls if call.waiting and call.status == "waiting"]
+    moments = (run.deadline, *(approval.expires_at for approval in approvals), *(wait.until for wait in waits))
+    reasons: set[ev.PauseReason] = {wait.reason for wait in waits}
+    reasons |= {"approval"} if approvals else {"question"} if any(call.awaits_answer for call in run.calls) else set()
+    reason = min(reasons, key=_URGENCY.index)
+    return Decision(run.id, [ev.RunPaused(reason=reason, until=min(filter(None, moments), default=None))])
+
+
+def may_go_on(call: Call, turn: Turn) -> bool:
+    """Whether a waiting call is worth starting again. Only the root of a tree is told what happens in its children."""
+    if call.status != "waiting" or call.waiting is None:
+        return False
+    unheard = turn.role == "child" or call.waiting.reason in ("outcome_unknown", *RETRIED, *HELD)
+    return call.stirred or call.is_due(turn.now) or (unheard and call.child is not None and call.id not in turn.driven)
 
 
 def _advance(state: State, run: Run, call: Call, turn: Turn, may_start: bool) -> Decision | None:
@@ -64,13 +89,20 @@ def _advance(state: State, run: Run, call: Call, turn: Turn, may_start: bool) ->
 
     if (tool := turn.plan.tools.get(call.name)) is None:
         return fail("unknown_tool", f"Unknown tool: {call.name}")
+    if tool.can_wait and call.status != "pending":  # It has passed every check, and its child's calls have their own.
+        return _start(run, call, tool, tool.schema.model_construct(**call.args), call.effect, None, turn)
     plan, ruling = turn.plan, call.ruling
     if ruling and call.approval and ruling.digest != turn.digest([call.name, call.args]):
         ruling = None  # An approver edited the call while it was being ruled on.
     hooks = plan.screens_calls and not call.screened and call.idempotency_key is None
     policies = ruling is None and (turn.policed or run.inherits or callable(tool.requires_approval))
     effect = ruling.effect if ruling else tool.effect
-    gated = tool.name in plan.gated or call.ask or bool(call.approval) or (run.mode, effect) == ("plan", "unknown")
+    gated = (
+        tool.name in plan.gated
+        or call.ask
+        or bool(call.approval)
+        or (run.mode, effect, tool.kind) == ("plan", "unknown", "plain")
+    )
     gated = gated or bool(ruling and ruling.action == "ask")
     if not (may_start or gated or hooks or policies):
         return None
@@ -90,16 +122,15 @@ def _advance(state: State, run: Run, call: Call, turn: Turn, may_start: bool) ->
         return fail("denied", f"Denied by policy. {ruling.reason}".strip())
     if run.mode == "plan" and effect not in ("read", "unknown"):
         return fail("denied", f"Denied: this run is in plan mode, and the effect of {tool.name} is {effect}.")
-    repeatable = tool.idempotent or effect == tool.effect == "read"
-
-    twin = next((old for old in state.unresolved if _is_same(old, call, tool, args)), None)
-    if twin and not (twin.repeatable and repeatable) and twin.status == "uncertain":
+    if refusal := _refusal(state, run, tool, args, turn):
+        return fail("refused", f"Refused: {refusal}")
+    twin = next((old for old in (*state.unresolved, *turn.doubts) if _is_same(old, call, tool, args)), None)
+    if twin and not (twin.repeatable and _is_repeatable(tool, effect)) and twin.status == "uncertain":
         return fail(
             "refused",
             "Refused: the same call was made earlier and may have taken effect. It cannot be made again until a "
             "person has reconciled it.",
         )
-
     if gated and (decision := _seek_approval(state, call, tool, args, turn)):
         return decision
     if not may_start or call.awaits_approval or call.awaits_answer:
@@ -107,15 +138,55 @@ def _advance(state: State, run: Run, call: Call, turn: Turn, may_start: bool) ->
     if tool.asks_user:
         return Decision(run.id, [ev.QuestionAsked(call_id=call.id, args=as_shown(args))])
 
+    return _start(run, call, tool, args, effect, None if tool.can_wait else twin, turn)
+
+
+def _start(
+    run: Run, call: Call, tool: Tool, args: BaseModel, effect: ev.ToolEffect, twin: Call | None, turn: Turn
+) -> Decision:
     key = call.idempotency_key or (twin.idempotency_key if twin else None)
     started = ev.ToolStarted(
         call_id=call.id,
         tool=tool.name,
         effect=effect,
-        repeatable=repeatable,
+        repeatable=_is_repeatable(tool, effect),
         idempotency_key=None if key == call.id else key,
+        child=child_id(call.id) if tool.kind == "child" else None,
+        transfer=vars(args)["agent"] if tool.kind == "transfer" else None,
     )
-    return Decision(run.id, [started], CallTool(call, args, started, call.status == "started"))
+    given = None if call.key is None else turn.flows[run.id].asked[call.key][0].given
+    return Decision(run.id, [started], CallTool(call, args, started, call.status != "pending", given))
+
+
+def _is_repeatable(tool: Tool, effect: ev.ToolEffect) -> bool:
+    return tool.idempotent or effect == tool.effect == "read"
+
+
+def _is_transfer(call: Call, turn: Turn) -> bool:
+    return (tool := turn.plan.tools.get(call.name)) is not None and tool.kind == "transfer"
+
+
+def _has_siblings_to_wait_for(run: Run, turn: Turn) -> bool:
+    return any(other.status != "done" and not _is_transfer(other, turn) for other in run.calls)
+
+
+def _refusal(state: State, run: Run, tool: Tool, args: BaseModel, turn: Turn) -> str | None:
+    """Why a child run or a handoff cannot be."""
+    if tool.kind == "child" and state.lineage and len(state.lineage.runs) > MOST_DEPTH:
+        return f"child runs may be nested {MOST_DEPTH} deep."
+    if tool.kind == "child" and len(run.children) >= MOST_CHILDREN:
+        return f"a run may have {MOST_CHILDREN:,} child runs."
+    if tool.kind != "transfer":
+        return None
+    if sum(call.status != "done" and _is_transfer(call, turn) for call in run.calls) > 1:
+        return "a reply may ask for only one transfer."
+    if run.call_failed:
+        return "another call of this reply failed. Deal with that first."
+    if (target := vars(args)["agent"]) in (turn.plan.name, *run.chain):
+        return f"{target} has already had this conversation. Answer yourself."
+    if len(run.handoffs) >= turn.plan.max_handoffs:
+        return f"this run may be handed off {turn.plan.max_handoffs} time(s). Answer yourself."
+    return None
 
 
 def _seek_approval(state: State, call: Call, tool: Tool, args: BaseModel, turn: Turn) -> Decision | None:
@@ -134,7 +205,7 @@ def _seek_approval(state: State, call: Call, tool: Tool, args: BaseModel, turn: 
         defaults=defaults,
         user_id=state.user_id,
         expires_at=turn.now + plan.expires_after if plan.expires_after else None,
-        allowed=plan.gated.get(tool.name),
+        allowed=["approve"] if call.key is not None else plan.gated.get(tool.name),
         reason=call.ruling.reason if call.ruling else "",
         args=as_shown(args),
     )

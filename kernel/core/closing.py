@@ -19,7 +19,7 @@ def close(
         events += revocation(call)
         if call.status == "pending":
             events.append(not_started(call))
-        elif call.status == "started":
+        elif call.status in ("started", "waiting"):
             events.append(cut_short(call, "crashed", cause))
     return [*events, ending]
 
@@ -69,6 +69,8 @@ def cut_short(call: Call, reason: Literal["crashed", "cancelled", "timeout"], ca
     if not call.repeatable:
         return left_uncertain(call, reason, cause)
     message = f"The call was interrupted: {cause}. It is safe to make it again."
+    if call.child:
+        message = f"{call.name} was stopped before it had finished. What it had done by then stays done."
     return ev.ToolFailed(call_id=call.id, reason="interrupted", tool=call.name, message=message)
 
 

@@ -6,6 +6,7 @@ The rules, in order of precedence:
 2. A run that is cancelled, late or failed first stops its effects, then closes what is open (`closing`).
 3. Every call of a reply gets its result before the model is asked again (`calls`).
 4. An effect follows the event that announces it. An announcement with no effect under way is what a crash left.
+5. For a team or a workflow, a program asks for the calls in the place of the model (`programs`).
 """
 
 from annalis.kernel import events as ev
@@ -13,9 +14,10 @@ from annalis.kernel.compaction.view import View
 from annalis.kernel.core.answers import conclude
 from annalis.kernel.core.calls import dispatch
 from annalis.kernel.core.closing import close, retire_attempts
+from annalis.kernel.core.programs import follow_program
 from annalis.kernel.core.state import State
 from annalis.kernel.core.terms import MODEL, CallModel, CheckInput, Decision, Pause, Plan, Turn
-from annalis.kernel.core.turns import ending_of, leave_queue, take_turn
+from annalis.kernel.core.turns import ending_of, leave_queue, redefinition, take_turn
 from annalis.kernel.errors import AgentError, ErrorCode
 
 MOST_PAUSES = 20
@@ -42,14 +44,20 @@ def decide(state: State, turn: Turn) -> Decision:
         if turn.busy:
             return _WORKING
         return Decision(run.id, [failure] if isinstance(failure, ev.RunPaused) else close(state, run, failure))
-    if run.submitted and (turn.handing_over or turn.dismissed) and (turn.busy or not run.answered):
+    if run.outlives_its_driver and (turn.handing_over or turn.dismissed) and (turn.busy or not run.answered):
         if turn.busy:
             return Decision(then=Pause.INTERRUPT) if turn.dismissed else _WORKING
         return Decision(run.id, [ev.RunPaused(reason="handover")])
     if MODEL in turn.busy:
         return _WORKING
+    if plan.program and (decision := follow_program(state, run, turn, plan.program)):
+        return decision
     if run.calls:
         return dispatch(state, run, turn)
+    if run.transfer:
+        return Decision(run.id, [ev.RunHandedOff(by=plan.name, agent=run.transfer)])
+    if run.handoffs and (changes := redefinition(state, plan)):
+        return Decision(run.id, changes)
     if run.attempts or run.drafts:
         return Decision(run.id, retire_attempts(state, run, keep_text=False))
     if not run.awaits_reply:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args, get_type_hints
 from annalis.kernel import events as ev
 from annalis.kernel.compaction.view import View
 from annalis.kernel.core.state import Approval, Call, PublicMessage, Run, Session, State, Transcript
-from annalis.kernel.messages import Block, ChatMessage, TextBlock, text_of
+from annalis.kernel.messages import Block, ChatMessage, TextBlock, ToolCallBlock, text_of
 from annalis.kernel.models import PAUSED
 from annalis.kernel.values import as_text
 
@@ -91,7 +91,7 @@ def _erased(state: State, event: ev.SessionErased, run_id: str) -> None:
     """What a fork inherited is not taken out here: it is folded again, without that."""
     erasures = state.erasures + 1
     if event.source is None:
-        vars(state).update(vars(State.of(Session(state.tenant_id, state.user_id))))
+        vars(state).update(vars(State.of(Session(state.tenant_id, state.user_id, lineage=state.lineage))))
     state.erasures, state.view = erasures, None
 
 
@@ -131,6 +131,8 @@ def _started(state: State, event: ev.RunStarted, run_id: str) -> None:
     state.user_id = state.user_id or event.user_id
     state.active = run = Run(run_id, event.agent, event.mode, event.deadline, event.inherits, first_message=state.said)
     run.submitted, run.traceparent = bool(queued and queued.submitted), (queued or event).traceparent
+    run.signals = queued.signals if queued else ()
+    state.lineage, run.is_child = state.lineage or event.lineage, event.lineage is not None
     if (content := queued.input if queued else event.input) is not None:
         if event.guarded:
             run.unchecked = (ChatMessage(role="user", content=content),)
@@ -141,6 +143,12 @@ def _started(state: State, event: ev.RunStarted, run_id: str) -> None:
 @_rule
 def _steered(state: State, event: ev.RunSteered, run: Run) -> None:
     message = ChatMessage(role="user", content=event.input, id=event.steer_id)
+    run.last_steer = event.steer_id
+    if run.suspended == "question" and not any(call.awaits_answer for call in run.calls):
+        for call in run.calls:
+            if call.status == "waiting" and call.waiting and call.waiting.reason == "question" and not call.answer:
+                call.answer, call.stirred, run.woken = message, True, True
+                return
     if run.unchecked or (state.definition and state.definition.input_guardrails):
         run.unchecked += (message,)
     else:
@@ -176,6 +184,7 @@ def _claimed(state: State, event: ev.RunClaimed, run: Run) -> None:
 @_rule
 def _paused(state: State, event: ev.RunPaused, run: Run) -> None:
     run.owner, run.suspended, run.woken, run.announced = None, event.reason, False, False
+    run.until = event.until
 
 
 @_rule
@@ -184,8 +193,33 @@ def _ready(state: State, event: ev.RunReady, run: Run) -> None:
 
 
 @_rule
-def _released(state: State, event: ev.RunReleased, run: Run) -> None:
+def _released(state: State, event: ev.RunReleased | ev.RunWoken, run: Run) -> None:
     run.woken = True
+    for call in run.calls:
+        call.stirred = call.stirred or getattr(event, "call_id", call.id) == call.id
+
+
+@_rule
+def _signalled(state: State, event: ev.RunSignalled, run: Run) -> None:
+    run.signals += (event,)
+    for call in run.calls:
+        if call.status == "started" or (call.status == "waiting" and _may_hear(call)):
+            call.stirred = run.woken = True
+
+
+def _may_hear(call: Call) -> bool:
+    """A child gives only the first of its reasons for waiting."""
+    return call.child is not None or (call.waiting is not None and call.waiting.reason == "signal")
+
+
+@_rule
+def _handed_off(state: State, event: ev.RunHandedOff, run: Run) -> None:
+    run.chain, run.transfer, run.steered_at = (*(run.chain or [event.by]), event.agent), None, run.steps
+
+
+@_rule
+def _produced(state: State, event: ev.RunProduced, run: Run) -> None:
+    run.produced = event.value
 
 
 @_rule
@@ -280,7 +314,7 @@ def _message_failed(state: State, event: ev.MessageFailed, run: Run) -> None:
 @_rule
 def _replied(state: State, event: ev.ModelCompleted, run: Run) -> None:
     parts: list[Block] = []
-    run.message_id, run.crashes = None, 0
+    run.message_id, run.crashes, run.call_failed = None, 0, False
     for part in event.parts:
         if isinstance(part, TextBlock) and part.message_id:
             run.message_id = part.message_id
@@ -332,6 +366,15 @@ def _without(mapping: dict[str, _T], key: str) -> dict[str, _T]:
 
 
 @_rule
+def _planned(state: State, event: ev.StepPlanned, run: Run) -> None:
+    asked = ToolCallBlock(id=event.call_id, name=event.tool or "", args=event.args or {})
+    if event.tool:
+        run.calls += (Call(asked, run.id, key=event.key),)
+    else:
+        run.executed += (Call(asked, run.id, "done", key=event.key, output=event.args, counts=False),)
+
+
+@_rule
 def _screened(state: State, event: ev.ToolScreened, run: Run) -> None:
     if call := run.call(event.call_id):
         call.screened, call.ask = True, event.ask
@@ -358,6 +401,19 @@ def _tool_started(state: State, event: ev.ToolStarted, run: Run) -> None:
     if call := run.call(event.call_id):
         call.status, call.effect, call.repeatable = "started", event.effect, event.repeatable
         call.idempotency_key = event.idempotency_key or call.id
+        if event.child and not call.child:
+            run.children += (event.child,)
+        call.child, call.transfer, call.stirred = event.child, event.transfer, False
+
+
+@_rule
+def _tool_waiting(state: State, event: ev.ToolWaiting, run: Run) -> None:
+    if call := run.call(event.call_id):
+        call.status, call.waiting, run.crashes = "waiting", event, 0
+        if event.reason == "handover":
+            call.stirred = True
+        else:
+            call.answer = None
 
 
 @_rule
@@ -367,6 +423,7 @@ def _tool_completed(state: State, event: ev.ToolCompleted, run: Run) -> None:
         call.content, call.is_error = as_text(event.output) if event.content is None else event.content, False
         if event.output is None and event.content is not None:
             call.output = text_of(event.content)
+        run.transfer = call.transfer or run.transfer
         if state.unresolved:
             state.unresolved = tuple(old for old in state.unresolved if old.idempotency_key != call.idempotency_key)
         _deliver_results(state, run)
@@ -378,7 +435,10 @@ def _tool_failed(state: State, event: ev.ToolFailed, run: Run) -> None:
         call.status, call.content, call.output, call.is_error = "done", event.message, event.message, True
         call.counts = event.reason not in ("unknown_tool", "invalid_args", "not_started")
         known = any(old.idempotency_key == call.idempotency_key for old in state.unresolved)
-        if event.reason == "interrupted" and call.effect != "read" and not known:
+        run.call_failed = True
+        if call.child:
+            state.cut_children += (call.child,)
+        elif event.reason == "interrupted" and call.effect != "read" and not known:
             state.unresolved += (call,)  # The same call again must carry the same idempotency key.
         _deliver_results(state, run)
 
@@ -387,6 +447,7 @@ def _tool_failed(state: State, event: ev.ToolFailed, run: Run) -> None:
 def _tool_uncertain(state: State, event: ev.ToolLeftUncertain, run: Run) -> None:
     if call := run.call(event.call_id):
         call.status, call.content, call.is_error = "uncertain", event.message, True
+        state.cut_children += (call.child,) if call.child else ()
 
 
 @_rule
@@ -411,7 +472,10 @@ def _reconciled(state: State, event: ev.ToolReconciled, run_id: str) -> None:
 
 
 def _deliver_results(state: State, run: Run) -> None:
-    """Results join the transcript in the order of their calls, whichever finished first."""
+    """Results join the transcript in the order of their calls, whichever finished first. A program's join none."""
+    if run.calls and run.calls[0].key is not None:
+        run.executed += tuple([call for call in run.calls if call.status == "done"])
+        run.calls = tuple([call for call in run.calls if call.status != "done"])
     while run.calls and (call := run.calls[0]).status == "done":
         _say(state, call.message())
         run.calls = run.calls[1:]

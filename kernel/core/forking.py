@@ -26,6 +26,7 @@ def inherited(parent: State, forked: ev.SessionForked) -> State:
         said=ended.said,
         view=ended.view,
         unresolved=tuple(_renamed(call, ids.get(call.id, call.id)) for call in ended.unresolved),
+        cut_children=ended.cut_children,
         unreadable=ended.unreadable,
     )
     state = State.of(session)
@@ -40,7 +41,7 @@ def _ended(parent: State) -> State:
         for call in list(run.calls):
             if call.status == "pending":
                 evolve(state, ev.ToolFailed(call_id=call.id, reason="not_started", message=_NOT_STARTED), run.id)
-            elif call.status == "started":
+            elif call.status in ("started", "waiting"):
                 evolve(state, cut_short(call, "cancelled", "this session was forked before its result"), run.id)
         evolve(state, ev.RunCancelled(), run.id)
     return state

@@ -11,13 +11,16 @@ from annalis.kernel.events import (
     AgentConfigured,
     BudgetChecked,
     CostAssessed,
+    Lineage,
     ModelRequested,
     PolicyDecided,
     RunCancelled,
     RunCompleted,
     RunFailed,
     RunMode,
+    RunSignalled,
     ToolEffect,
+    ToolWaiting,
     UsageRecorded,
 )
 from annalis.kernel.messages import ChatMessage, MessageContent, TextBlock, ToolCallBlock
@@ -30,7 +33,8 @@ RETRIED = ("budget", "deps_failed")
 """Those that only another try can show to be over."""
 RETRY_PAUSE = timedelta(minutes=10)
 """Between such tries. By then a budget's period may have ended, or a hold been released."""
-FOR_A_PERSON = ("approval", "question", "outcome_unknown", *RETRIED, *HELD)
+FOR_A_PERSON = ("approval", "question", "outcome_unknown", "signal", "timer", *RETRIED, *HELD)
+"""Or, of a timer, for its moment."""
 
 
 class Transcript:
@@ -90,11 +94,11 @@ class Approval:
 
 @dataclass
 class Call(_Copyable):
-    """One tool call. Its status goes from pending through started to done, with uncertain as a detour."""
+    """One tool call. Its status goes from pending through started to done, with uncertain and waiting as detours."""
 
     asked: ToolCallBlock
     run_id: str
-    status: Literal["pending", "started", "uncertain", "done"] = "pending"
+    status: Literal["pending", "started", "uncertain", "waiting", "done"] = "pending"
     screened: bool = False
     edited_args: Value = None
     ask: bool = False
@@ -111,6 +115,16 @@ class Call(_Copyable):
     is_error: bool = False
     output: Value = None
     artifact: Value = None
+    key: str | None = None
+    """By which a program knows it."""
+    child: str | None = None
+    transfer: str | None = None
+    waiting: ToolWaiting | None = None
+    """What it last waited for."""
+    stirred: bool = False
+    """What it waits for may have happened since it was last started."""
+    answer: ChatMessage | None = None
+    """To its child's question."""
 
     @property
     def id(self) -> str:
@@ -131,6 +145,11 @@ class Call(_Copyable):
     @property
     def awaits_answer(self) -> bool:
         return self.question is not None and self.status == "pending"
+
+    def is_due(self, now: datetime) -> bool:
+        if self.status == "waiting" and self.waiting:
+            return self.waiting.until is not None and now >= self.waiting.until
+        return self.approval is not None and self.approval.has_expired(now)
 
     def result(self) -> Value:
         """A copy of the tool's output, for the caller."""
@@ -159,12 +178,25 @@ class Run(_Copyable):
     """The driver that holds the run or, if it is queued, waits with it."""
     submitted: bool = False
     traceparent: str | None = None
+    is_child: bool = False
+    chain: tuple[str, ...] = ()
+    """Once it has been handed off: the agents that have had it, of which the last now acts."""
+    transfer: str | None = None
+    """The agent that it is about to be handed to."""
+    children: tuple[str, ...] = ()
+    signals: tuple[RunSignalled, ...] = ()
+    produced: Value = None
+    last_steer: str | None = None
+    call_failed: bool = False
+    """One of the latest reply's calls has."""
     announced: bool = False
     """Workers have been told that it is ready."""
     epoch: int = 0
     crashes: int = 0
     """Takeovers since it last made progress."""
     suspended: str | None = None
+    until: datetime | None = None
+    """When time alone ends that."""
     woken: bool = False
     """Something that it waited for has happened since it was suspended."""
     cancel_reason: str | None = None
@@ -214,8 +246,17 @@ class Run(_Copyable):
         twin.calls = tuple([call.copy() for call in self.calls])
         return twin
 
-    def has_expired_approval(self, now: datetime) -> bool:
-        return any(call.approval and call.approval.has_expired(now) for call in self.calls)
+    @property
+    def handoffs(self) -> tuple[str, ...]:
+        return self.chain[1:]
+
+    @property
+    def outlives_its_driver(self) -> bool:
+        """A worker takes it up again, or its parent does."""
+        return self.submitted or self.is_child
+
+    def is_due(self, now: datetime) -> bool:
+        return any(call.is_due(now) for call in self.calls)
 
     def is_late(self, now: datetime) -> bool:
         return self.deadline is not None and now >= self.deadline and not self.answered
@@ -255,6 +296,10 @@ class Session(_Copyable):
     """Messages that arrived in the middle of a step."""
     unresolved: tuple[Call, ...] = ()
     """Closed calls that may have taken effect all the same."""
+    lineage: Lineage | None = None
+    """If it is a child run's."""
+    cut_children: tuple[str, ...] = ()
+    """Child runs whose calls ended without their result. They are cancelled, and may have unknown outcomes."""
     erasures: int = 0
     """Whoever began before the latest one may add no content."""
     unreadable: str | None = None
@@ -295,7 +340,7 @@ class State(Session):
         for run in self.open_runs[:1]:
             if run.suspended == "queued" and self.last:  # Neither a worker nor another agent goes on to it.
                 return self.last.submitted or run.agent != self.last.agent
-            return run.suspended in FOR_A_PERSON and not run.woken
+            return run.suspended in FOR_A_PERSON and run.suspended != "timer" and not run.woken
         return False
 
     def open_run(self, run_id: str | None) -> Run | None:

@@ -10,13 +10,14 @@ from pydantic import BaseModel
 
 from annalis.kernel import events as ev
 from annalis.kernel.compaction.planning import ConversationManager
+from annalis.kernel.core.flow import Flow, Program
 from annalis.kernel.core.state import Call
 from annalis.kernel.log.record import Prepared
 from annalis.kernel.response_format import ResponseFormat
 from annalis.kernel.tools import Tool
 
 OnBusy = Literal["queue", "reject", "steer", "cancel"]
-Role = Literal["run", "resume", "worker"]
+Role = Literal["run", "resume", "worker", "child"]
 MODEL = "model"
 """Stands in `Turn.busy` for the model call or the check of an input, beside the ids of tool calls."""
 
@@ -41,6 +42,9 @@ class Plan:
     """The tools whose every call needs approval, each with the decisions that are allowed, if not all."""
     expires_after: timedelta | None = None
     managers: Sequence[ConversationManager] = ()
+    program: Program | None = None
+    """It decides in the place of the model."""
+    max_handoffs: int = 0
 
     @property
     def answer_tool(self) -> str | None:
@@ -62,6 +66,7 @@ class Turn:
     """One driver's errand, and what it knows beyond the log."""
 
     plan: Plan
+    """Of the agent that acts, which after a handoff is not the one that was called."""
     run_id: str
     """The run that the caller waits for. The driver may have to finish others first."""
     owner: str
@@ -84,7 +89,13 @@ class Turn:
     busy: Set[str] = frozenset()
     """The effects that this driver has under way."""
     driven: Set[str] = frozenset()
-    """The runs that this driver has claimed so far."""
+    """The runs that this driver has claimed so far, and the calls that it has started."""
+    agent: str = ""
+    """The name that the caller's runs are under, if it is not the plan's."""
+    flows: dict[str, Flow] = field(default_factory=dict)
+    """By run: how far its program has come. It only saves running that again from its start."""
+    doubts: Sequence[Call] = ()
+    """Calls with an unknown outcome elsewhere in this run's tree."""
     failures: Mapping[str, ev.RunFailed | ev.RunPaused] = field(default_factory=dict)
     """By run: an effect's error that ends or suspends it."""
     budgeted: bool = False
@@ -95,6 +106,10 @@ class Turn:
     """The driver itself must go, which ends any run that it holds, or hands it over if it was submitted."""
     lingering: bool = False
     """The caller's run is suspended, and the caller stays for the decision."""
+
+    @property
+    def name(self) -> str:
+        return self.agent or self.plan.name
 
 
 class CallModel(NamedTuple):
@@ -117,6 +132,8 @@ class CallTool(NamedTuple):
     started: ev.ToolStarted
     again: bool
     """It was started before, and what that did is unknown."""
+    given: object = None
+    """What its program hands to the tool in the place of `args`."""
 
 
 class Pause(Enum):

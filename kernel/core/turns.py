@@ -6,6 +6,7 @@ An open run is in one of three conditions. *Attended*: its owner is alive. *Cras
 
 from annalis.kernel import events as ev
 from annalis.kernel.core.admission import ABANDONED, cancel, check_user, clear_the_way, is_abandoned, is_attended
+from annalis.kernel.core.calls import may_go_on
 from annalis.kernel.core.closing import close, retire_attempts
 from annalis.kernel.core.state import FOR_A_PERSON, HELD, RETRIED, Run, State
 from annalis.kernel.core.terms import Decision, Opening, Pause, Plan, Turn
@@ -21,13 +22,20 @@ _ENDED = Decision(then=Pause.ENDED)
 def take_turn(state: State, turn: Turn) -> Decision:
     check_user(state, turn.user_id)
     mine = state.open_run(turn.run_id)
+    if state.lineage and turn.role != "child":
+        root = state.lineage.root_session_id
+        raise AgentError(
+            ErrorCode.CONFLICT, f"This session is a child run's, which only goes on with session {root!r}."
+        )
+    if turn.role == "child" and state.erasures:
+        raise AgentError(ErrorCode.SESSION_ERASED, f"The child run {turn.run_id} has been erased.")
     if mine is None:
         if turn.opening and turn.cancel_reason is None and not (state.last and state.last.id == turn.run_id):
             return clear_the_way(state, turn.opening.on_busy, turn.dead) or _admit(state, turn, turn.opening)
         return _ENDED
 
-    if mine.agent != turn.plan.name:
-        message = f"Run {mine.id} belongs to the agent {mine.agent!r}, not {turn.plan.name!r}. Use that, or cancel it."
+    if mine.agent != turn.name:
+        message = f"Run {mine.id} belongs to the agent {mine.agent!r}, not {turn.name!r}. Use that, or cancel it."
         raise AgentError(ErrorCode.CONFLICT, message)
     if decision := leave_queue(state, turn):
         return decision
@@ -45,13 +53,15 @@ def take_turn(state: State, turn: Turn) -> Decision:
         return Decision(front.id, close(state, front, ABANDONED))
     if worker and front is not mine:
         return _ENDED
-    stuck, foreign = _is_stuck(front, turn), front.agent != turn.plan.name
+    stuck, foreign = _is_stuck(front, turn), front.agent != turn.name
     if foreign and front.submitted and not (front.suspended in FOR_A_PERSON and not front.woken):
         return Decision(then=Pause.WAITING)  # For a worker that has that agent.
     if stuck or foreign:
         parked = [ev.RunPaused(reason="queued")] if mine.owner == turn.owner else []
         return Decision(mine.id, parked, Pause.SUSPENDED)
     if front is state.active:
+        if not ending_of(front, turn):
+            _check_program(state, turn.plan)
         if worker and front.owner and front.crashes + 1 >= MOST_CRASHES:
             return Decision(front.id, [*retire_attempts(state, front, False), ev.RunPaused(reason="crash_loop")])
         return Decision(front.id, _claim(state, turn, front.epoch))
@@ -81,7 +91,7 @@ def ending_of(run: Run, turn: Turn) -> ev.RunFailed | ev.RunCancelled | None:
     """The end that is due whatever the run is doing."""
     if run.cancel_reason is not None:
         return ev.RunCancelled(reason=run.cancel_reason)
-    if turn.cancel_reason is not None and (not run.submitted if turn.dismissed else run.id == turn.run_id):
+    if turn.cancel_reason is not None and (not run.outlives_its_driver if turn.dismissed else run.id == turn.run_id):
         return ev.RunCancelled(reason=turn.cancel_reason)
     return too_late(run) if run.is_late(turn.now) else None
 
@@ -103,18 +113,27 @@ def _is_stuck(run: Run, turn: Turn) -> bool:
         return False
     untried = run.id not in turn.driven
     if run.suspended in HELD:
-        return not (turn.role == "resume" and run.id == turn.run_id and untried)
+        return not (turn.role in ("resume", "child") and run.id == turn.run_id and untried)
     if run.suspended in RETRIED:
         return not untried
     repeatable = any(call.status == "uncertain" and call.repeatable for call in run.calls)
-    return not (run.has_expired_approval(turn.now) or (repeatable and untried and run.id == turn.run_id))
+    own_try = untried and run.id == turn.run_id and (repeatable or any(may_go_on(call, turn) for call in run.calls))
+    return not (run.is_due(turn.now) or own_try)
+
+
+def _check_program(state: State, plan: Plan) -> None:
+    """Its recorded results would be handed to other steps."""
+    began, now = (state.definition and state.definition.program) or "an agent", plan.definition.program or "an agent"
+    if began != now:
+        message = f"The open run began as {began}, and this is {now}. Resume it with that definition, or cancel it."
+        raise AgentError(ErrorCode.DEFINITION_CHANGED, message)
 
 
 def _claim(state: State, turn: Turn, epoch: int) -> list[ev.EventData]:
-    return [ev.RunClaimed(owner=turn.owner, epoch=epoch + 1), *_redefinition(state, turn.plan)]
+    return [ev.RunClaimed(owner=turn.owner, epoch=epoch + 1), *redefinition(state, turn.plan)]
 
 
-def _redefinition(state: State, plan: Plan) -> list[ev.AgentConfigured]:
+def redefinition(state: State, plan: Plan) -> list[ev.AgentConfigured]:
     old = vars(state.definition) if state.definition else {}
     changes = {
         name: value for name, value in vars(plan.definition).items() if (old.get(name) or None) != (value or None)

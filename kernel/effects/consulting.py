@@ -28,7 +28,7 @@ def hook_context(scope: Scope) -> HookContext:
         run_id=run.id,
         tenant_id=scope.stream.tenant,
         user_id=scope.state.user_id,
-        agent_name=run.agent,
+        agent_name=scope.agent.plan.name,
         run_mode=run.mode,
         deps=caller.deps,
         answer_tool=scope.agent.plan.answer_tool,

@@ -54,7 +54,9 @@ class ModelCall:
         except (Exception, asyncio.CancelledError) as error:
             stopped = isinstance(error, asyncio.CancelledError) and scope.recorder.stopping
             cut = stopped or isinstance(error, ModelDeadlineError)
-            goes_on = stopped and scope.run.submitted and scope.recorder.dismissed  # Elsewhere, with a new request.
+            goes_on = (
+                stopped and scope.run.outlives_its_driver and scope.recorder.dismissed
+            )  # Elsewhere, with a new request.
             events = self._text.fail("lost" if goes_on else "cancelled" if cut else "error") if self._text else []
             subject = f"The model {scope.agent.plan.model}"
             return Outcome(events, None if stopped else as_agent_error(error, ErrorCode.MODEL_ERROR, subject))

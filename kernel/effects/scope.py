@@ -2,21 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from annalis.kernel.accounting.tab import Accounting, Payer, Tab
 from annalis.kernel.accounting.treasury import Treasury
 from annalis.kernel.agent_state import AgentState
-from annalis.kernel.core.state import Run, State
+from annalis.kernel.ambient import SCOPE
+from annalis.kernel.core.state import Call, Run, State
 from annalis.kernel.core.terms import Plan
 from annalis.kernel.errors import AgentError, ErrorCode, PendingCall, describe
-from annalis.kernel.events import EventData
+from annalis.kernel.events import EventData, RunSignalled
 from annalis.kernel.guardrails import Guardrails
 from annalis.kernel.ids import Stream
 from annalis.kernel.log.chain import Write
@@ -44,6 +45,32 @@ class Blueprint:
     guardrails: Guardrails = field(default_factory=Guardrails)
     seeds: Sequence[Prepared] = ()
     on_approval: Sequence[Callable[[PendingCall], Any]] = ()
+    deps: Callable[[str, str | None], Any] | None = None
+    targets: Mapping[str, Callable[[], "Blueprint"]] = field(default_factory=dict)
+    """The agents that it may hand a run to. They are looked up late, so that agents can name each other."""
+    alias: str = ""
+    """The name that its runs are under, if it only takes the first turn for a team."""
+
+    def handing_to(self, name: str) -> "Blueprint":
+        """The other agent, bound by this one's policies and limits too."""
+        if name not in self.targets:
+            message = f"The run was handed to {name!r}, which is no longer a target of {self.plan.name!r}."
+            raise AgentError(ErrorCode.DEFINITION_CHANGED, f"{message} Put that back, or cancel the run.")
+        target = self.targets[name]()
+        policies, own = [*self.policies, *target.policies], target.accounting
+        definition = target.plan.definition.model_copy(update={"policies": [policy.name for policy in policies]})
+        return replace(
+            target,
+            plan=replace(target.plan, definition=definition, max_handoffs=self.plan.max_handoffs),
+            policies=policies,
+            accounting=replace(
+                own.under(self.accounting, 0),
+                caps=[*self.accounting.caps, *own.caps],
+                inherited=self.accounting.inherited,
+            ),
+            on_approval=target.on_approval or self.on_approval,
+            approval_wait=max(self.approval_wait, target.approval_wait),
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +84,9 @@ class Caller:
     policies: Sequence[ExecutionPolicy] = ()
     """Those of the runs that it is called from."""
     since: float = field(default_factory=time.monotonic)
+    doubts: Sequence[Call] = ()
+    signals: Sequence[RunSignalled] = ()
+    """These two are a child run's, from the rest of its tree."""
 
 
 class Recorder(Protocol):
@@ -102,7 +132,9 @@ class Scope(NamedTuple):
         return [*self.caller.policies, *self.agent.policies]
 
     def tab(self, charge_id: str, model: str, accounting: Accounting | None = None) -> Tab:
-        payer = Payer(self.stream.tenant, self.stream.id, self.run.id, self.state.user_id, self.run.agent)
+        line = self.state.lineage
+        session_id, (run_id, *children) = (line.root_session_id, line.runs) if line else (self.stream.id, [self.run.id])
+        payer = Payer(self.stream.tenant, session_id, run_id, self.state.user_id, self.agent.plan.name, children)
         record = partial(self.recorder.record, self.run.id)
         return Tab(self.recorder.treasury, accounting or self.agent.accounting, payer, charge_id, model, record)
 
@@ -124,7 +156,7 @@ class Scope(NamedTuple):
             raise asyncio.CancelledError
 
 
-current_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+current_scope: ContextVar[Scope | None] = SCOPE
 """Of the effect that the running code is part of."""
 
 

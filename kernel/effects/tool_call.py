@@ -17,6 +17,7 @@ from annalis.kernel.effects.scope import Outcome, Scope, as_agent_error
 from annalis.kernel.effects.screening import reference, rejected
 from annalis.kernel.errors import (
     AgentError,
+    CallWaiting,
     ErrorCode,
     GuardrailError,
     HitlInterrupt,
@@ -41,6 +42,9 @@ _NO_ANSWER = re.compile(
 _NETWORK_LOST = {errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN, errno.ENETRESET}
 
 
+_ENDS_ANY_RUN = (ErrorCode.BUDGET_EXCEEDED, ErrorCode.BUDGET_NO_PRICE)
+
+
 class _TimedOut(TimeoutError):
     """The tool's own `timeout` ran out."""
 
@@ -50,9 +54,13 @@ class ToolCall:
 
     def __init__(self, scope: Scope, effect: CallTool) -> None:
         self._scope = scope
-        self._args, self._started, self._again = effect.args, effect.started, effect.again
+        self._args, self._started, self._again = (
+            effect.args if effect.given is None else effect.given,
+            effect.started,
+            effect.again,
+        )
         self._call = effect.call.copy()
-        self._call.repeatable = effect.started.repeatable
+        self._call.repeatable, self._call.child = effect.started.repeatable, effect.started.child
         self._tool = scope.agent.plan.tools[effect.call.name]
         self._entered = self._returned = False
         self._ref: ToolCallRef | None = None
@@ -61,6 +69,8 @@ class ToolCall:
 
     async def perform(self) -> Outcome:
         outcome, redactors = await self._perform(), self._scope.agent.chain.result_redactors
+        if self._call.key is not None and getattr(outcome.error, "code", None) not in _ENDS_ANY_RUN:
+            outcome = Outcome(outcome.events)  # Its program decides what a failure means.
         if not redactors:
             return outcome
         redaction = Redaction(redactors, "result", self._scope.record)
@@ -88,7 +98,7 @@ class ToolCall:
                 if self._doubt is None and (self._entered or not self._again):
                     return Outcome([await rejected(scope, ref, rejection)])
                 raise
-            if self._doubt and not self._call.repeatable:
+            if self._doubt and (isinstance(self._doubt, CallWaiting) or not self._call.repeatable):
                 raise self._doubt
             return await self._completed(await chain.after_tool(ref, output, ctx))
         except (Exception, asyncio.CancelledError) as error:
@@ -112,6 +122,8 @@ class ToolCall:
                 self._doubt = _TimedOut()
             elif self._scope.recorder.stopping:
                 self._doubt = asyncio.CancelledError()
+            elif self._call.child and isinstance(error, AgentError) and error.costs is not None:
+                self._doubt = None  # The child's own log says what became of each of its calls.
             else:
                 self._doubt = error if isinstance(error, asyncio.CancelledError) else _doubt_behind(error)
             if self._ref:
@@ -180,6 +192,11 @@ class ToolCall:
         call, doubt = self._call, self._doubt
         stopped = isinstance(error, asyncio.CancelledError) and self._scope.recorder.stopping
         failure = None if stopped else as_agent_error(error, ErrorCode.TOOL_EXECUTION, f"The tool {call.name}")
+        if isinstance(doubt, CallWaiting):
+            return Outcome([doubt.event])
+        if self._tool.can_wait and self._scope.recorder.stopping:  # If the run is ending, that closes the call.
+            until = call.waiting.until if call.waiting else None
+            return Outcome([ev.ToolWaiting(call_id=call.id, reason="handover", until=until)])
         if isinstance(doubt, RunSuspended):
             return Outcome([left_uncertain(call, "suspended", "it paused part-way")], doubt)
         if isinstance(doubt, ToolUncertain):

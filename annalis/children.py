@@ -1,0 +1,149 @@
+"""Tools whose work is a child run. Starting such a call again goes on with the same child, wherever that stands."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pydantic import BaseModel, Field
+
+from annalis.kernel import events as ev
+from annalis.kernel.agent_state import AgentState
+from annalis.kernel.callables import resolved
+from annalis.kernel.core.state import FOR_A_PERSON, RETRIED, RETRY_PAUSE, Call, Run, State
+from annalis.kernel.core.terms import Decision, Opening
+from typing import cast
+from annalis.kernel.driver import Driver
+from annalis.kernel.effects.scope import Caller, Scope, current_scope
+from annalis.kernel.errors import CallWaiting, InvalidInput
+from annalis.kernel.family import doubts_in, waiting_below
+from annalis.kernel.guardrails import Redaction
+from annalis.kernel.ids import Stream
+from annalis.kernel.log.record import prepare
+from annalis.kernel.messages import ChatMessage, MessageContent
+from annalis.kernel.progress import Audience, Echo
+from annalis.kernel.response_format import unfenced
+from annalis.kernel.tracing import UNTRACED
+from annalis.kernel.tools import Tool, ToolContext
+from annalis.kernel.verdict import pending_in
+from annalis.telemetry import trace_of
+
+if TYPE_CHECKING:
+    from annalis.agent import Agent
+
+_MOST_LISTED = 100
+
+
+class Delegation(BaseModel):
+    input: str = Field(description="The task, with all that is needed to do it.")
+
+
+class Errand(NamedTuple):
+    agent: "Agent"
+    input: MessageContent
+    aloud: bool = False
+    """Its text reaches the caller's stream as the parent's own."""
+
+
+def child_tool(
+    name: str,
+    description: str,
+    errand_of: Callable[[Any], Errand],
+    schema: type[BaseModel] = Delegation,
+    **options: Any,
+) -> Tool:
+    """`errand_of` takes the call's arguments. It must give the same errand after a restart."""
+
+    async def execute(args: Any, ctx: ToolContext) -> Any:
+        scope, call = running_call(ctx)
+        return await _run_child(scope, call, errand_of(args))
+
+    return Tool(name, description, schema, execute, idempotent=True, kind="child", **options)
+
+
+def running_call(ctx: ToolContext) -> tuple[Scope, Call]:
+    if (scope := current_scope.get()) is None or (call := scope.run.call(ctx.idempotency_key)) is None:
+        raise InvalidInput("This tool works only as a call of an agent's run.")
+    return scope, call
+
+
+async def _run_child(scope: Scope, call: Call, errand: Errand) -> Any:
+    engine, parent, agent = cast(Driver, scope.recorder).engine, scope.caller, errand.agent
+    stream, own = scope.stream._replace(id=str(call.child)), agent._blueprint
+    lineage = _lineage(scope, call, agent.name)
+    blueprint = replace(
+        own,
+        accounting=own.accounting.under(scope.agent.accounting, len(lineage.runs) - 2),
+        on_approval=own.on_approval or scope.agent.on_approval,
+    )
+    audience = (
+        Echo(agent.options.events, parent.audience)
+        if errand.aloud and scope.show
+        else Audience(agent.options.events, False)
+    )
+    audience.trace = trace_of(agent.name, stream)
+    deps = await resolved(own.deps(stream.tenant, scope.state.user_id)) if own.deps else parent.deps
+    doubts = [*parent.doubts, *await doubts_in(engine.journals, scope.stream, scope.state)]
+    caller = Caller(
+        AgentState(), parent.invocation_state, deps, audience, scope.policies, doubts=doubts, signals=signals_for(scope)
+    )
+    notes: list[ev.EventData] = []
+    started = ev.RunStarted(
+        agent=agent.name,
+        user_id=scope.state.user_id,
+        mode=scope.run.mode,
+        deadline=scope.run.deadline,
+        inherits=bool(caller.policies),
+        lineage=lineage,
+        guarded=bool(own.guardrails.input),
+        input=Redaction(own.chain.input_redactors, "input", notes.append).content(errand.input),
+        traceparent=audience.trace.begin() if audience.trace else None,
+    )
+    if answer := call.answer:
+        await engine.intervene(stream, lambda state, _: _answering(state, answer), None)
+    with audience.trace.calling() if audience.trace else UNTRACED:
+        opening = Opening(prepare(started, "The input"), notes=notes)
+        run, state = await engine.drive(stream, stream.id, blueprint, caller, opening, role="child")
+    if state.open_run(run.id):
+        raise CallWaiting(_waiting(call, run, [(stream, state), *await waiting_below(engine.journals, stream, state)]))
+    await audience.finish(run.text)
+    return json.loads(unfenced(run.text)) if run.completed and run.completed.structured else run.text
+
+
+def signals_for(scope: Scope) -> Sequence[ev.RunSignalled]:
+    return scope.caller.signals if scope.run.is_child else scope.run.signals
+
+
+def _lineage(scope: Scope, call: Call, agent: str) -> ev.Lineage:
+    above = scope.state.lineage or ev.Lineage(
+        parent_session_id="",
+        root_session_id=scope.stream.id,
+        root_call_id=call.id,
+        runs=[scope.run.id],
+        agents=[scope.agent.plan.name],
+    )
+    step = {"parent_session_id": scope.stream.id, "runs": [*above.runs, call.child], "agents": [*above.agents, agent]}
+    return above.model_copy(update=step)
+
+
+def _answering(state: State, answer: ChatMessage) -> Decision | None:
+    if (run := state.active) and run.suspended == "question" and run.last_steer != answer.id:
+        return Decision(run.id, [ev.RunSteered(steer_id=str(answer.id), input=answer.content)])
+    return None
+
+
+def _waiting(call: Call, child: Run, sessions: list[tuple[Stream, State]]) -> ev.ToolWaiting:
+    """A child that was let go, or that has lost its driver, is ready to go on."""
+    reason: Any = child.suspended if child.suspended in FOR_A_PERSON else "handover"
+    retry = datetime.now(UTC) + RETRY_PAUSE if reason in RETRIED else None
+    uncertain, requests = pending_in(sessions)
+    return ev.ToolWaiting(
+        call_id=call.id,
+        reason=reason,
+        until=min(filter(None, (child.until, retry)), default=None),
+        pending=[
+            ev.Awaited(id=each.id, tool=each.tool, path=list(each.path))
+            for each in [*uncertain, *requests][:_MOST_LISTED]
+        ],
+    )
