@@ -29,6 +29,7 @@ from annalis.projections.runs import RunList
 from annalis.projections.sessions import SessionList
 from annalis.projections.snapshots import Snapshots, load_snapshot
 from annalis.projections.work import Work
+from annalis.telemetry import watch_lag
 
 PROJECTIONS = (
     SessionList(),
@@ -86,6 +87,7 @@ class Parts:
             await store.close()
             raise
         parts = cls(store, settings, background)
+        watch_lag(parts)
         if parts.relay:  # So that a consumer which starts next finds the stream.
             with suppress(TimeoutError):
                 await asyncio.wait_for(parts.relay.tried.wait(), _PATIENCE_SECONDS)

@@ -21,6 +21,7 @@ from annalis.bus.reader import RELAY_SECONDS, Reader, Start, as_event, checked_s
 from annalis.bus.shelf import NO_RELAY, checked_name
 from annalis.bus.snapshot import Following, SessionSnapshot
 from annalis.bus.status import StreamStatus, status_on
+from annalis.bus.tracing import trace_headers
 from annalis.kernel.core.terms import OnBusy
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.events import RunMode
@@ -241,7 +242,8 @@ class Bus:
         while True:
             try:
                 seconds = min(RELAY_SECONDS, max(deadline - time.monotonic(), PAUSE_SECONDS))
-                return dict(json.loads(await (await self._dial()).request(subject, body, seconds=seconds, hint=hint)))
+                reply = await (await self._dial()).request(subject, body, trace_headers(), seconds=seconds, hint=hint)
+                return dict(json.loads(reply))
             except AgentError as error:
                 passing = error.retryable and error.code in (ErrorCode.BUS_UNAVAILABLE, ErrorCode.STORE_UNAVAILABLE)
                 if not passing or time.monotonic() + PAUSE_SECONDS > deadline:

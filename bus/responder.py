@@ -14,6 +14,7 @@ from annalis.bus.line import FAILED, PART, Line
 from annalis.bus.requests import Failure, Problem
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.ids import ALL_TENANTS, Tenants
+from annalis.kernel.tracing import following
 
 _AT_ONCE = 32
 _PARTING_SECONDS = 1
@@ -85,7 +86,8 @@ class Responder:
     async def _answer(self, operation: Operation, tenant: str, scope: str, message: Msg) -> None:
         headers: dict[str, str] = {}
         try:
-            body = await operation(Asked(tenant_of(tenant), scope, message.data))
+            with following((message.headers or {}).get("traceparent")):
+                body = await operation(Asked(tenant_of(tenant), scope, message.data))
         except Exception as error:
             problem = _problem(error, message.subject)
             body, headers = Failure(error=problem).model_dump_json().encode(), {FAILED: problem.code}

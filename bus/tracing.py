@@ -1,10 +1,14 @@
-"""The span around a consumer's handler, in the trace of the event's run."""
+"""Traces over NATS: out with a request, and in with an event."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from annalis.kernel.log.reading import Event
-from annalis.kernel.tracing import UNTRACED, following, is_on, span
+from annalis.kernel.tracing import UNTRACED, current_traceparent, following, is_on, span
+
+
+def trace_headers() -> dict[str, str] | None:
+    return {"traceparent": traceparent} if (traceparent := current_traceparent()) else None
 
 
 def handling(consumer: str, event: Event) -> AbstractContextManager[object]:

@@ -25,7 +25,7 @@ def watch_lag(parts: "Parts") -> None:
     """Until it closes. A reader's lag is its writers' to report."""
     if not parts.store.read_only:
         WATCHED.add(parts)
-        if is_on():
-            from annalis.telemetry.instruments import instruments
+    if is_on():  # Opening a runtime thus sets up export, also in a process that never drives a run.
+        from annalis.telemetry.instruments import instruments
 
-            instruments()
+        instruments()

@@ -17,6 +17,7 @@ from annalis.services.api.descriptions import describe_fields
 from annalis.services.api.gate import Authenticate, Gate
 from annalis.services.api.problems import MEDIA_TYPE, Problem, answer
 from annalis.services.console.router import router as console
+from annalis.services.api.tracing import TELEMETRY, QueryHider
 
 if TYPE_CHECKING:
     from annalis.services.api.service import Service
@@ -55,6 +56,7 @@ def application(service: "Service", authenticate: Authenticate, origins: Sequenc
         docs_url=None,  # Those pages load their scripts from elsewhere.
         redoc_url=None,
         lifespan=lifespan,
+        telemetry=TELEMETRY,
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys((AgentError, HTTPException, RequestValidationError, Exception), answer),
@@ -72,4 +74,5 @@ def application(service: "Service", authenticate: Authenticate, origins: Sequenc
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )
+    app.add_middleware(QueryHider)
     return app

@@ -1,5 +1,4 @@
 from annalis import Agent, AgentError, ErrorCode
-from annalis.telemetry import watch_lag
 from tests.bus.conftest import bus, outsider, runtime
 from tests.bus.consuming import consuming, settled
 from tests.stage import Model, events
@@ -29,7 +28,6 @@ async def test_the_lag_of_consumers_and_of_a_relay_that_has_lost_nats(host, runt
     def lags():
         return {each.attributes["annalis.follower.kind"]: each.value for each in host.points("annalis.lag")}
 
-    watch_lag(await runtime._parts())
     async with consuming(bus.consumer("mailer")):
         await settled(bus, "mailer")
     await Agent(model=Model(), runtime=runtime).run("hi")

@@ -17,7 +17,6 @@ from annalis import (
     metered_operation,
     tool,
 )
-from annalis.telemetry import watch_lag
 from annalis.telemetry.instruments import MOST_VALUES
 from tests.accounting.shop import EXAMPLE, Acme, catalog, spender
 from tests.stage import Gate, Model, call, crashing, events, fails, recording
@@ -264,7 +263,7 @@ async def test_made_up_names_do_not_multiply_series(host, runtime):
 
 
 async def test_a_projections_lag_is_reported(host, runtime, monkeypatch):
-    watch_lag(parts := await runtime._parts())
+    parts = await runtime._parts()
 
     async def stuck(*_):
         pass
