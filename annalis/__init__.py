@@ -9,6 +9,7 @@ from annalis.conversation import (
 )
 from annalis.cost_options import CostOptions, ModelPrice, TokenBudgets
 from annalis.erasing import ErasureReport
+from annalis.handoff import Handoff, HandoffTarget
 from annalis.import_report import ImportReport
 from annalis.kernel.accounting.catalog import Adjustment, Band, PriceRule, PricingCatalog, Rate, Rounding
 from annalis.kernel.accounting.limits import Budget, Limit, Period
@@ -35,6 +36,7 @@ from annalis.kernel.errors import (
     OutcomeUnknown,
     PendingCall,
     RunSuspended,
+    SignalRequired,
     ToolRejection,
     ToolUncertain,
     UserInputRequired,
@@ -89,6 +91,7 @@ from annalis.middleware import (
     ToolCallRef,
     ask_user,
     context_editing_middleware,
+    create_sub_agent_middleware,
     human_in_the_loop,
     llm_tool_selector_middleware,
     model_call_limit,
@@ -129,15 +132,24 @@ from annalis.providers.constructors import (
 from annalis.providers.factory import init_chat_model
 from annalis.providers.scripted import MockModelProvider, ScriptedModelProvider
 from annalis.result import AgentResult, ExecutedToolCall
-from annalis.handoff import Handoff, HandoffTarget
-from annalis.teams import Team
-from annalis.kernel.errors import SignalRequired
-from annalis.middleware.sub_agents import create_sub_agent_middleware
-from annalis.workflows import AgentStep, ConditionStep, FunctionStep, GraphStep, ParallelStep, RepeatStep, SignalStep, SleepStep, StepResult, Workflow, WorkflowResult
 from annalis.runtime import Runtime, default_runtime
 from annalis.streaming import AgentStream, DoneEvent, StreamEvent, collect_stream
+from annalis.teams import Team
 from annalis.transfer import verify_export
 from annalis.worker import Worker
+from annalis.workflows import (
+    AgentStep,
+    ConditionStep,
+    FunctionStep,
+    GraphStep,
+    ParallelStep,
+    RepeatStep,
+    SignalStep,
+    SleepStep,
+    StepResult,
+    Workflow,
+    WorkflowResult,
+)
 
 __all__ = [
     "ALL_TENANTS",
@@ -150,6 +162,7 @@ __all__ = [
     "AgentResult",
     "AgentSnapshot",
     "AgentState",
+    "AgentStep",
     "AgentStream",
     "AnthropicOptions",
     "AnthropicProvider",
@@ -166,6 +179,7 @@ __all__ = [
     "ClearToolUsesEdit",
     "CommunicationCapabilities",
     "CompleteOptions",
+    "ConditionStep",
     "ContextCompactionError",
     "Continuation",
     "CostOptions",
@@ -176,10 +190,14 @@ __all__ = [
     "Event",
     "ExecutedToolCall",
     "ExecutionPolicy",
+    "FunctionStep",
+    "GraphStep",
     "Guardrail",
     "GuardrailError",
     "GuardrailResult",
     "Guardrails",
+    "Handoff",
+    "HandoffTarget",
     "HitlInterrupt",
     "HookContext",
     "HybridConversationManager",
@@ -203,6 +221,7 @@ __all__ = [
     "OpenAICompatibleOptions",
     "OpenAICompatibleProvider",
     "OutcomeUnknown",
+    "ParallelStep",
     "PendingCall",
     "Period",
     "PolicyDecision",
@@ -216,6 +235,7 @@ __all__ = [
     "Rate",
     "ReasoningBlock",
     "RecordedRequest",
+    "RepeatStep",
     "ResponseFormat",
     "ResponseFormatWire",
     "Rounding",
@@ -225,11 +245,16 @@ __all__ = [
     "ScriptedModelProvider",
     "SessionInfo",
     "SessionManager",
+    "SignalRequired",
+    "SignalStep",
     "Skill",
+    "SleepStep",
     "SlidingWindowConversationManager",
     "StepEvent",
+    "StepResult",
     "StreamEvent",
     "SummarizingConversationManager",
+    "Team",
     "TextBlock",
     "ThinkingEvent",
     "TokenBudgets",
@@ -253,11 +278,14 @@ __all__ = [
     "UserInputRequired",
     "VerifyReport",
     "Worker",
+    "Workflow",
+    "WorkflowResult",
     "anthropic",
     "ask_user",
     "collect_stream",
     "console_events",
     "context_editing_middleware",
+    "create_sub_agent_middleware",
     "default_runtime",
     "define_tool",
     "get_communication_capabilities",

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from pydantic import BaseModel, Field
 
@@ -13,7 +13,6 @@ from annalis.kernel.agent_state import AgentState
 from annalis.kernel.callables import resolved
 from annalis.kernel.core.state import FOR_A_PERSON, RETRIED, RETRY_PAUSE, Call, Run, State
 from annalis.kernel.core.terms import Decision, Opening
-from typing import cast
 from annalis.kernel.driver import Driver
 from annalis.kernel.effects.scope import Caller, Scope, current_scope
 from annalis.kernel.errors import CallWaiting, InvalidInput
@@ -24,8 +23,8 @@ from annalis.kernel.log.record import prepare
 from annalis.kernel.messages import ChatMessage, MessageContent
 from annalis.kernel.progress import Audience, Echo
 from annalis.kernel.response_format import unfenced
-from annalis.kernel.tracing import UNTRACED
 from annalis.kernel.tools import Tool, ToolContext
+from annalis.kernel.tracing import UNTRACED
 from annalis.kernel.verdict import pending_in
 from annalis.telemetry import trace_of
 

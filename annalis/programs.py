@@ -41,7 +41,9 @@ class _NoModel:
         raise InvalidInput("A team or a workflow has no model of its own. Name one.")
 
 
-def program_options(name: str, label: str, program: Program, tools: Sequence[Tool], shared: SharedOptions) -> AgentOptions:
+def program_options(
+    name: str, label: str, program: Program, tools: Sequence[Tool], shared: SharedOptions
+) -> AgentOptions:
     refuse_unknown(shared, SharedOptions)
     return AgentOptions(
         name=name,

@@ -237,7 +237,7 @@ class Driver:
                     draft.writes.append(self.treasury.guard(state.tenant_id, limits))
                 effects.append(then)
                 busy.add(key := _key(then))
-                if isinstance(then, CallTool) and then.started.child:
+                if isinstance(then, CallTool) and (then.started.child or then.again):
                     driven.add(key)
 
     async def _perform(self, effect: Effect, scope: Scope) -> None:

@@ -635,6 +635,8 @@ class ToolFailed(EventData):
     call_id: str
     reason: FailureReason
     tool: str | None = None
+    by_hook: bool = False
+    """Middleware rejected it before its tool was entered."""
     message: Content[str] = ""
 
 

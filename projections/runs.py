@@ -45,7 +45,7 @@ class RunList(Projection):
         " status TEXT NOT NULL, detail TEXT, created_at TEXT NOT NULL, updated_at TEXT NOT NULL,"
         " position BIGINT NOT NULL, parent_run_id TEXT, root_run_id TEXT NOT NULL, root_session_id TEXT NOT NULL,"
         " UNIQUE (parent_run_id, position), PRIMARY KEY (id, tenant_id), UNIQUE (tenant_id, session_id, position),"
-        " UNIQUE (status, position), UNIQUE (position)"
+        " UNIQUE (status, position), UNIQUE (position), UNIQUE (tenant_id, position), UNIQUE (user_id, position)"
     )
     types = (
         "run.queued",

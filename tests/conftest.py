@@ -9,7 +9,7 @@ from tests.databases import pgbouncer_url, postgres_server, postgres_url, shared
 
 __all__ = ["nats_server", "nats_url", "pgbouncer_url", "postgres_server", "postgres_url", "shared_postgres"]
 
-ON_BOTH_DATABASES = ("accounting", "api", "audit", "control", "fleet", "http", "projections")
+ON_BOTH_DATABASES = ("accounting", "api", "audit", "control", "fleet", "http", "projections", "trees")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _no_settings_from_outside(monkeypatch):
     for name in list(os.environ):
-        if name.startswith("ANNALIS_") and not name.startswith("ANNALIS_TEST_"):
+        if name.startswith(("ANNALIS_", "OTEL_")) and not name.startswith("ANNALIS_TEST_"):
             monkeypatch.delenv(name)
 
 

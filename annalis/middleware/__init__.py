@@ -8,6 +8,7 @@ from annalis.middleware.context import ClearToolUsesEdit, context_editing_middle
 from annalis.middleware.gates import human_in_the_loop, model_call_limit, policy_filter, tool_call_limit
 from annalis.middleware.pii import pii_redact
 from annalis.middleware.retries import model_fallback, model_retry, tool_retry
+from annalis.middleware.sub_agents import create_sub_agent_middleware
 from annalis.middleware.tools import Skill, ask_user, skills, todo_list
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "ToolCallRef",
     "ask_user",
     "context_editing_middleware",
+    "create_sub_agent_middleware",
     "human_in_the_loop",
     "llm_tool_selector_middleware",
     "model_call_limit",

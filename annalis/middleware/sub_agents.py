@@ -32,7 +32,10 @@ def create_sub_agent_middleware(
         agents[agent.name] = agent
     names: Any = Literal
     task = Field(description="The task, with all that is needed to do it: the specialist sees nothing else.")
-    schema = create_model("Task", subagent=(names[tuple(agents)], ...), description=(str, task))
+    schema = create_model("Task", subagent=(names[tuple(agents)], ...), input=(str, task))
     listed = (f"- {name}: {agent.description}".rstrip(": ") for name, agent in agents.items())
     description = "\n".join(["Give a task to one of these specialists, and get its answer:", *listed])
-    return Middleware("sub_agents", tools=[child_tool("task", description, lambda args: Errand(agents[args.subagent], args.description), schema)])
+    return Middleware(
+        "sub_agents",
+        tools=[child_tool("task", description, lambda args: Errand(agents[args.subagent], args.input), schema)],
+    )

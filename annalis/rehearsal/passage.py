@@ -64,9 +64,7 @@ class Passage:
         end = self.moments[self.end].event
         if [fate] == recorded:
             return recorded
-        if [fate, *recorded] == [_RUNS, _REJECTED]:
-            if self.has_around_tool:
-                self.note(f"Not compared: whether {self.call.name} itself or an around_tool hook rejected a call")
+        if [fate, *recorded] == [_RUNS, _REJECTED] and not getattr(end, "by_hook", False):
             return recorded
         repeats = isinstance(end, ev.ToolCompleted) and details == asking.result_lines(end)
         hit = fate == _ANSWERED and recorded in ([_RUNS], [_REJECTED])

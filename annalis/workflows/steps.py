@@ -54,12 +54,14 @@ class AgentStep(Step):
 
     def _check(self) -> None:
         self._needs("an Agent", isinstance(self.agent, Agent))
-        self._needs("a key or a plain function as input_from", isinstance(self.input_from, str) or _is_plain(self.input_from))
+        self._needs(
+            "a key or a plain function as input_from", isinstance(self.input_from, str) or _is_plain(self.input_from)
+        )
 
 
 @dataclass(frozen=True)
 class FunctionStep(Step):
-    """Calls `run` under the rules of a tool. A mapping that it returns updates the state; anything else is `<name>_output`."""
+    """Calls `run` under the rules of a tool. It returns a patch of the state, or else `<name>_output`."""
 
     run: Callable[..., Any]
     _: KW_ONLY
@@ -112,13 +114,16 @@ class RepeatStep(_Group):
 
     def _check(self) -> None:
         self._needs("a function as its condition", callable(self.condition))
-        self._needs(f"at most {MOST_ITERATIONS:,} iterations", counted("max_iterations", self.max_iterations, 1) <= MOST_ITERATIONS)
+        self._needs(
+            f"at most {MOST_ITERATIONS:,} iterations",
+            counted("max_iterations", self.max_iterations, 1) <= MOST_ITERATIONS,
+        )
         check_steps(self.name, self.steps)
 
 
 @dataclass(frozen=True)
 class GraphStep(_Group):
-    """Starts each step once those that it `depends_on` are done. Their changes are joined in the order of declaration."""
+    """Starts each step once those that it `depends_on` are done. Their changes join in the order of declaration."""
 
     _: KW_ONLY
     merge: Merge = "error"
@@ -131,7 +136,9 @@ class GraphStep(_Group):
         graph = {step.name: step.depends_on for step in self.steps}
         for name, needs in graph.items():
             if unknown := set(needs) - graph.keys():
-                raise InvalidInput(f"Step {name!r} depends on {min(unknown)!r}, which is no step of the graph {self.name!r}.")
+                raise InvalidInput(
+                    f"Step {name!r} depends on {min(unknown)!r}, which is no step of the graph {self.name!r}."
+                )
         try:
             TopologicalSorter(graph).prepare()
         except CycleError as cycle:

@@ -13,7 +13,16 @@ from annalis.kernel.errors import CallWaiting, ToolRejection
 from annalis.kernel.events import PauseReason, ToolWaiting
 from annalis.kernel.tools import Tool, ToolContext
 from annalis.kernel.values import copied
-from annalis.workflows.steps import AgentStep, ConditionStep, FunctionStep, RepeatStep, SignalStep, SleepStep, State, Step
+from annalis.workflows.steps import (
+    AgentStep,
+    ConditionStep,
+    FunctionStep,
+    RepeatStep,
+    SignalStep,
+    SleepStep,
+    State,
+    Step,
+)
 
 
 class _Anything(BaseModel):
@@ -28,14 +37,18 @@ def tool_of(step: Step) -> Tool | None:
             rules = (step.effect, step.idempotent, step.requires_approval or None, step.timeout)
             return Tool(step.name, "", _Anything, _on_state(step.run), None, *rules)
         case ConditionStep() | RepeatStep():
-            return Tool(step.name, "", _Anything, _on_state(step.condition, bool), effect="read", requires_approval=False)
+            return Tool(
+                step.name, "", _Anything, _on_state(step.condition, bool), effect="read", requires_approval=False
+            )
         case SleepStep() | SignalStep():
             wait = _sleep if isinstance(step, SleepStep) else _await_signal
             return Tool(step.name, "", _Anything, wait, effect="read", requires_approval=False, kind="wait")
     return None
 
 
-def _on_state(function: Callable[..., Any], convert: Callable[[Any], Any] = lambda result: result) -> Callable[..., Any]:
+def _on_state(
+    function: Callable[..., Any], convert: Callable[[Any], Any] = lambda result: result
+) -> Callable[..., Any]:
     """It gets a copy, so only what it returns counts."""
     wanted = [each for each in inspect.signature(function).parameters.values() if each.default is each.empty]
     count = 2 if len(wanted) > 1 else 1
@@ -61,8 +74,12 @@ async def _await_signal(args: Any, ctx: ToolContext) -> Any:
     """A run's nth wait for a name gets the nth signal of that name."""
     scope, call = running_call(ctx)
     sent = [signal for signal in signals_for(scope) if signal.name == args.signal]
-    waits = (each for each in scope.run.executed if each.key and not each.is_error and each.name in scope.agent.plan.tools)
-    taken = sum(scope.agent.plan.tools[each.name].kind == "wait" and each.args.get("signal") == args.signal for each in waits)
+    waits = (
+        each for each in scope.run.executed if each.key and not each.is_error and each.name in scope.agent.plan.tools
+    )
+    taken = sum(
+        scope.agent.plan.tools[each.name].kind == "wait" and each.args.get("signal") == args.signal for each in waits
+    )
     if taken < len(sent):
         return copied(sent[taken].data)
     _wait_out(call, "signal", args.seconds)

@@ -13,7 +13,16 @@ from annalis.kernel.errors import ErrorCode, describe
 from annalis.kernel.messages import text_of
 from annalis.kernel.values import as_text, copied, pack
 from annalis.workflows.steps import (
-    AgentStep, ConditionStep, FunctionStep, GraphStep, RepeatStep, SignalStep, SleepStep, State, Step, all_of,
+    AgentStep,
+    ConditionStep,
+    FunctionStep,
+    GraphStep,
+    RepeatStep,
+    SignalStep,
+    SleepStep,
+    State,
+    Step,
+    all_of,
 )
 
 
@@ -52,7 +61,11 @@ class Walk(NamedTuple):
     def sequence(self, steps: Sequence[Step], state: State) -> Walking:
         whole = Progress()
         for step in steps:
-            whole.add(self._skipped([step]) if whole.failure and self.stops else (yield from self.step(step, state | whole.patch)))
+            whole.add(
+                self._skipped([step])
+                if whole.failure and self.stops
+                else (yield from self.step(step, state | whole.patch))
+            )
         return whole
 
     def step(self, step: Step, state: State) -> Walking:
@@ -107,12 +120,14 @@ class Walk(NamedTuple):
             return _joined(graph, self.round, {name: done[name] for name in names}, behind)
 
         while True:
-            starting = {}
+            starting: dict[str, Walking] = {}
             for name in [] if spoiled and self.stops else waiting:
                 if running + len(starting) == graph.concurrency:
                     break
                 if behind[name] <= done.keys() and not behind[name] & spoiled:
-                    if (seen := joined([each for each in order if each in behind[name]] if behind[name] else [])).failure:
+                    if (
+                        seen := joined([each for each in order if each in behind[name]] if behind[name] else [])
+                    ).failure:
                         spoiled.add(name)  # The join of all will name the conflict.
                     else:
                         starting[name] = self.step(steps[name], state | seen.patch)
@@ -132,7 +147,9 @@ class Walk(NamedTuple):
 def _ask(step: Step, key: str, state: State) -> Ask:
     if isinstance(step, AgentStep):
         source = step.input_from
-        return Ask(key, step.name, {"input": as_text(state[source] if isinstance(source, str) else source(copied(state)))})
+        return Ask(
+            key, step.name, {"input": as_text(state[source] if isinstance(source, str) else source(copied(state)))}
+        )
     if isinstance(step, FunctionStep):
         given = state if step.reads is None else {name: state[name] for name in step.reads}
         return Ask(key, step.name, given if step.requires_approval or step.reads is not None else {}, given)

@@ -41,7 +41,7 @@ class WorkflowResult(AgentResult):
 
 
 class Workflow(Agent):
-    """It runs, streams and resumes as an agent does. Its state starts as `initial_state`, with the input under `input`."""
+    """It runs, streams and resumes as an agent does. Its state starts as `initial_state` and the `input`."""
 
     _result_type = WorkflowResult
 
@@ -64,7 +64,11 @@ class Workflow(Agent):
             raise InvalidInput(f"The workflow {name!r} has {len(every):,} steps, and the limit is {MOST_CHILDREN:,}.")
         if not isinstance(initial_state, Mapping | None):
             raise InvalidInput(f"initial_state must be a mapping, not a {type(initial_state).__name__}.")
-        walk, initial, top = Walk(chosen("failure_policy", failure_policy, FailurePolicy) == "stop"), copied(initial_state or {}), list(steps)
+        walk, initial, top = (
+            Walk(chosen("failure_policy", failure_policy, FailurePolicy) == "stop"),
+            copied(initial_state or {}),
+            list(steps),
+        )
 
         def program(brief: Brief) -> Steps:
             start = (yield Ask("#start", None, initial)).output or {}
@@ -72,10 +76,14 @@ class Workflow(Agent):
             if done.failure and walk.stops:
                 raise AgentError(*done.failure)
             answer = (state := state | done.patch).get("output", done.answer)
-            return Finish("" if answer is None else as_text(answer), {"state": state, "steps": [each._asdict() for each in done.results]})
+            return Finish(
+                "" if answer is None else as_text(answer),
+                {"state": state, "steps": [each._asdict() for each in done.results]},
+            )
 
         shape = sha256(json.dumps([failure_policy, *map(_shape, steps)]).encode()).hexdigest()[:8]
-        label = f"the workflow {name!r}, version {checked_id('definition_version', str(definition_version))} (steps {shape})"
+        version = checked_id("definition_version", str(definition_version))
+        label = f"the workflow {name!r}, version {version} (steps {shape})"
         shared = runtime_among([step.agent for step in every if isinstance(step, AgentStep)], shared)
         super().__init__(program_options(name, label, program, [*filter(None, map(tool_of, every))], shared))
 
@@ -104,4 +112,12 @@ def _shape(step: Step) -> list[Any]:
     """What recorded results depend on, as far as it shows without the code."""
     more = [getattr(step, name, None) for name in ("merge", "max_iterations", "signal")]
     agent = step.agent.name if isinstance(step, AgentStep) else None
-    return [type(step).__name__, step.name, sorted(step.depends_on), agent, len(getattr(step, "otherwise", ())), *more, *map(_shape, step.inner)]
+    return [
+        type(step).__name__,
+        step.name,
+        sorted(step.depends_on),
+        agent,
+        len(getattr(step, "otherwise", ())),
+        *more,
+        *map(_shape, step.inner),
+    ]

@@ -74,8 +74,11 @@ def may_go_on(call: Call, turn: Turn) -> bool:
     """Whether a waiting call is worth starting again. Only the root of a tree is told what happens in its children."""
     if call.status != "waiting" or call.waiting is None:
         return False
-    unheard = turn.role == "child" or call.waiting.reason in ("outcome_unknown", *RETRIED, *HELD)
-    return call.stirred or call.is_due(turn.now) or (unheard and call.child is not None and call.id not in turn.driven)
+    if call.stirred or call.is_due(turn.now):
+        return True
+    if turn.role == "child":
+        return call.id not in turn.driven and (call.child is not None or call.waiting.reason == "signal")
+    return call.id not in turn.driven and call.waiting.reason in ("outcome_unknown", *RETRIED, *HELD)
 
 
 def _advance(state: State, run: Run, call: Call, turn: Turn, may_start: bool) -> Decision | None:

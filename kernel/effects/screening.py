@@ -75,6 +75,6 @@ def reference(scope: Scope, call: Call) -> ToolCallRef:
     return ToolCallRef(call.name, copied(call.args), call.id, bool(call.approval and call.approval.approved), effect)
 
 
-async def rejected(scope: Scope, ref: ToolCallRef, rejection: ToolRejection) -> Prepared:
+async def rejected(scope: Scope, ref: ToolCallRef, rejection: ToolRejection, by_hook: bool = True) -> Prepared:
     feedback = as_text(await scope.agent.chain.after_tool(ref, rejection.feedback, hook_context(scope)))
-    return prepare(ev.ToolFailed(call_id=ref.id, reason="rejected", tool=ref.name, message=feedback))
+    return prepare(ev.ToolFailed(call_id=ref.id, reason="rejected", tool=ref.name, by_hook=by_hook, message=feedback))

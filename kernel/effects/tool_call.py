@@ -96,7 +96,7 @@ class ToolCall:
                 output = await chain.around_tool(ref, self._run_body, ctx)
             except ToolRejection as rejection:
                 if self._doubt is None and (self._entered or not self._again):
-                    return Outcome([await rejected(scope, ref, rejection)])
+                    return Outcome([await rejected(scope, ref, rejection, not self._entered)])
                 raise
             if self._doubt and (isinstance(self._doubt, CallWaiting) or not self._call.repeatable):
                 raise self._doubt

@@ -362,6 +362,7 @@ CHANGES = [
     ("loose cap", capped(1, holding), "+middleware asks for approval"),
     ("loose cap", capped(1, broken), "+middleware fails"),
     ("dry run", capped(9), "+the tool runs"),
+    ("tight cap", capped(9), "+the tool runs"),
     ("held by a hook", capped(9), "+the tool runs"),
     ("broken around_tool", capped(9), "+the tool runs"),
     *[("watching", hooked(**{hook: broken}), "bug") for hook in ("after_model", "after_tool")],
@@ -417,7 +418,6 @@ async def test_a_hook_that_fails_on_its_own_work_is_named(memory):
     ("kind", "change", "noted"),
     [
         ("redaction", emails(pattern="never"), "what 'pii:email' redacts of input"),
-        ("tight cap", capped(9), "whether pay itself or an around_tool hook rejected"),
     ],
 )
 async def test_a_change_that_the_log_cannot_show_is_noted(memory, kind, change, noted):
