@@ -98,7 +98,7 @@ class Engine:
             caller.doubts,
         )
         turn.brings_input, caller.audience.run_id = opening is not None, run_id
-        driver = Driver(self, journal, agent, caller, turn, [_registration(stream, run_id)] if register else ())
+        driver = Driver(self, journal, agent, caller, turn, [registration(stream, run_id)] if register else ())
         for parent in _enclosing.get()[-1:] if role == "child" else ():
             parent.children.add(driver)
         # A task of its own, so that the caller's cancellation never lands in the middle of a commit.
@@ -145,7 +145,7 @@ class Engine:
         def build(draft: Draft) -> Decision | None:
             if decision := decide(draft.state, Circumstances(dead, datetime.now(UTC), draft.digest)):
                 draft.add(decision.run_id, *decision.events)
-                draft.writes += [_registration(stream, run_id, decision.run_id)] if run_id else []
+                draft.writes += [registration(stream, run_id, decision.run_id)] if run_id else []
             return decision
 
         return await journal.append(build, actor)
@@ -174,7 +174,7 @@ class Engine:
                 while decision := clear_the_way(draft.state, opening.on_busy, dead):
                     draft.add(decision.run_id, *decision.events)
                 draft.add(run_id, opening.started, *opening.notes)
-            draft.writes += [_registration(stream, run_id, joined and joined.run_id)] if register else []
+            draft.writes += [registration(stream, run_id, joined and joined.run_id)] if register else []
             return joined.run_id if joined else run_id
 
         return await journal.append(build, actor)
@@ -315,7 +315,7 @@ async def _briefly_while(busy: Callable[[], bool]) -> None:
         await asyncio.sleep(0.005)
 
 
-def _registration(session: Stream, run_id: str, steered: str | None = None) -> Write:
+def registration(session: Stream, run_id: str, steered: str | None = None) -> Write:
     write = Write(Stream(session.tenant, "run", run_id).key, Head())
     write.add(prepare(ev.RunRegistered(session_id=session.id, steered=steered)))
     return write

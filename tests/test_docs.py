@@ -22,7 +22,7 @@ def test_the_catalogue_is_current():
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        headings = re.findall("^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+        headings = re.findall("^#+ (.*)", (page.parent / target).read_text(errors="ignore"), re.MULTILINE)
         assert anchor in ["", *(heading.lower().replace(",", "").replace(" ", "-") for heading in headings)]
 
 

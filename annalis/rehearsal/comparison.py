@@ -235,7 +235,7 @@ class Comparison:
             return
         if not (moments[end].before.active and (started := asking.active(moments[end].before).call(call.id))):
             return
-        passage = Passage(started, moments, end, any(one.around_tool for one in middleware), self._note)
+        passage = Passage(started, moments, end, self._note)
         self._index, self._aside = end, [each for each in moments[start:end] if isinstance(each.event, _SIDE_REQUESTS)]
         await self._expect(what, passage.recorded, passage.today, middleware=middleware, since=moments[start])
         self._index, self._aside = start, aside

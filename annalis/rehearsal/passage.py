@@ -36,7 +36,6 @@ class Passage:
     call: Call
     moments: Sequence[Moment]
     end: int
-    has_around_tool: bool
     note: Callable[[str], None]
 
     @property

@@ -15,7 +15,7 @@ from annalis import AgentError, AgentResult, ErrorCode
 from annalis.history import no_session
 from annalis.kernel import events as ev
 from annalis.kernel.core.admission import is_attended
-from annalis.kernel.engine import Engine, _registration
+from annalis.kernel.engine import Engine, registration
 from annalis.kernel.feed import Selection
 from annalis.kernel.ids import checked_id
 from annalis.kernel.journal import Journal
@@ -29,7 +29,7 @@ from annalis.services.api.agui_messages import input_of, trailing_input
 from annalis.services.api.events import STREAMED
 from annalis.services.api.hub import Filter
 from annalis.services.api.problems import Problem
-from annalis.services.api.starting import _is_in_use, scoped_key, start_run
+from annalis.services.api.starting import is_in_use, scoped_key, start_run
 from annalis.services.api.streams import EventStream
 
 router = APIRouter(tags=["ag-ui"])
@@ -50,7 +50,7 @@ async def run_agui(access: User, agent: PathId, body: ui.RunAgentInput) -> Respo
     engine, stream = (await access.runtime._parts()).engine, access.stream(body.thread_id)
     position = await engine.store.last_position()
     exchange = _Exchange(access, engine, body, position, await engine.journals.open(stream))
-    if await _is_in_use(engine.store, stream) and not await access.owns(stream):
+    if await is_in_use(engine.store, stream) and not await access.owns(stream):
         raise no_session(stream.id, stream.tenant)
     response = EventStream(access, exchange.chunks())  # First, since it may refuse.
     await access.service.detached(exchange.act(agent))
@@ -91,7 +91,7 @@ class _Exchange:
             self._target, self._catch_up = run.id, bool(body.resume or retried or state.open_runs)
             if keys := {str(scoped_key(access, self._key_of(each))) for each in unseen}:
                 with suppress(Conflict):  # A retry has got there first.
-                    await self._engine.commit(*(_registration(stream, key, run.id) for key in keys))
+                    await self._engine.commit(*(registration(stream, key, run.id) for key in keys))
         elif retried and not body.resume:
             self._target = retried[1]
         elif latest := state.open_runs[-1] if state.open_runs else state.last:

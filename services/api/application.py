@@ -16,8 +16,8 @@ from annalis.services.api import agui, events, inbox, runs, sessions, spending, 
 from annalis.services.api.descriptions import describe_fields
 from annalis.services.api.gate import Authenticate, Gate
 from annalis.services.api.problems import MEDIA_TYPE, Problem, answer
-from annalis.services.console.router import router as console
 from annalis.services.api.tracing import TELEMETRY, QueryHider
+from annalis.services.console.router import router as console
 
 if TYPE_CHECKING:
     from annalis.services.api.service import Service

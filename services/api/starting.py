@@ -37,7 +37,7 @@ async def start_run(
     if access.principal.user_id and session_id is not None:
         stream, store = access.stream(session_id), (await access.runtime._parts()).store
         # One with no user is not for taking, unless it holds nothing but the notes of input that was refused.
-        if await _is_in_use(store, stream) and not await access.owns(stream):
+        if await is_in_use(store, stream) and not await access.owns(stream):
             raise no_session(session_id, access.tenant_id)
     submit = access.runtime.runs.submit(
         agent,
@@ -55,7 +55,7 @@ async def start_run(
     return run
 
 
-async def _is_in_use(store: Store, stream: Stream) -> bool:
+async def is_in_use(store: Store, stream: Stream) -> bool:
     if (last := await store.last_row(stream.key)) is None or last.type != GuardrailChecked.type:
         return last is not None
     kinds = {row.type async for rows in stream_pages(store, stream.key) for row in rows}
