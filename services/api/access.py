@@ -12,6 +12,7 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel
 from annalis import ALL_TENANTS, AgentError, ErrorCode, Runtime
 from annalis.history import no_session
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id
+from annalis.kernel.log.trees import lineage_of
 from annalis.projections.runs import RunInfo
 from annalis.projections.sessions import SessionInfo
 from annalis.runs import no_run
@@ -60,14 +61,24 @@ class Access:
     async def owns(self, stream: Stream) -> bool:
         return self.principal.user_id is None or await self.service.user_of(stream) == self.principal.user_id
 
+    async def reaches(self, stream: Stream) -> bool:
+        """A child run has its parent's user, but nothing of it is public: its input is a tool's argument."""
+        return await self.owns(stream) and (self.sees_content or await self.root_of(stream) == stream)
+
+    async def root_of(self, stream: Stream) -> Stream:
+        line = await lineage_of((await self.runtime._parts()).store, stream.key)
+        return stream._replace(id=line.root_session_id) if line else stream
+
     async def session(self, session_id: str) -> SessionInfo:
-        if not await self.owns(self.stream(session_id)):
+        if not await self.reaches(self.stream(session_id)):
             raise no_session(session_id, self.tenant_id)
         return await self.runtime.sessions.get(session_id, tenant_id=self.tenant_id)
 
-    async def run(self, run_id: str) -> RunInfo:
+    async def run(self, run_id: str, for_approver: bool = False) -> RunInfo:
+        """With `for_approver`, that role too may name a child run, whose id it has from the inbox."""
         run = await self.runtime.runs.get(run_id, tenant_id=self.tenant_id)
-        if not await self.owns(self.stream(run.session_id)):
+        knows_children = self.sees_content or (for_approver and self.principal.has("approver"))
+        if (run.parent_run_id and not knows_children) or not await self.owns(self.stream(run.session_id)):
             raise no_run(run_id, self.tenant_id)
         return run
 

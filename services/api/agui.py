@@ -29,6 +29,7 @@ from annalis.services.api.agui_messages import input_of, trailing_input
 from annalis.services.api.events import STREAMED
 from annalis.services.api.hub import Filter
 from annalis.services.api.problems import Problem
+from annalis.services.api.runs import structured
 from annalis.services.api.starting import is_in_use, scoped_key, start_run
 from annalis.services.api.streams import EventStream
 
@@ -50,7 +51,7 @@ async def run_agui(access: User, agent: PathId, body: ui.RunAgentInput) -> Respo
     engine, stream = (await access.runtime._parts()).engine, access.stream(body.thread_id)
     position = await engine.store.last_position()
     exchange = _Exchange(access, engine, body, position, await engine.journals.open(stream))
-    if await is_in_use(engine.store, stream) and not await access.owns(stream):
+    if await is_in_use(engine.store, stream) and not await access.reaches(stream):
         raise no_session(stream.id, stream.tenant)
     response = EventStream(access, exchange.chunks())  # First, since it may refuse.
     await access.service.detached(exchange.act(agent))
@@ -168,7 +169,7 @@ class _Exchange:
         try:
             if self._target:
                 run, state = await self._engine.outcome(self._stream, self._translation.state, self._target)
-                result = plain(AgentResult.of(self._stream, run, state).structured_response)
+                result = plain(structured(self._access, run, AgentResult.of(self._stream, run, state)))
         except AgentError as error:
             if error.costs is None:  # It is not the run's outcome.
                 raise

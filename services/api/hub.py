@@ -48,6 +48,7 @@ class Filter:
     selection: Selection
     user_id: str | None = None
     public: bool = False
+    """Only messages, and none of a child run."""
 
     @property
     def scope(self) -> _Scope:
@@ -65,7 +66,7 @@ class Filter:
                 item = Item(await decode(store, row, exact=True))
                 if item.size < _BUFFER_BYTES:
                     cache[row.position] = item
-            if self.selection.passes(item.entry):
+            if self.selection.passes(item.entry) and not (self.public and "root" in item.entry.envelope):
                 yield item
 
 

@@ -32,6 +32,9 @@ class Pending(Frozen):
     tenant_id: str
     reason: str
     expires_at: datetime | None
+    path: list[str]
+    """For a call in a child run: the agents from the root down to it. `run_id` and `session_id` are the root's."""
+    child_run_id: str | None
 
     @classmethod
     def of(cls, call: PendingCall) -> Self:
@@ -115,10 +118,11 @@ async def reconcile(access: Approver, call_id: PathId, body: Reconciliation) -> 
 
 
 async def _session_of(access: Access, approval_id: str) -> Stream:
+    """The one that a worker takes up after the decision."""
     stream = access.stream((await access.runtime.approvals._find(approval_id, access.tenant_id))[0])
     if not await access.owns(stream):
         raise no_approval(approval_id, access.tenant_id)
-    return stream
+    return await access.root_of(stream)
 
 
 async def _uncertain(access: Access, session_id: str | None) -> list[PendingCall]:

@@ -1,13 +1,15 @@
 """Agents and their runs."""
 
-from typing import Annotated
+from datetime import datetime
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query
 from pydantic import Field
 
 from annalis import AgentError, ErrorCode, HitlInterrupt, OutcomeUnknown, RunSuspended, TokenUsage, UserInputRequired
-from annalis.kernel.core.state import HELD, RETRIED
+from annalis.kernel.core.state import HELD, RETRIED, Run
 from annalis.kernel.core.terms import OnBusy
+from annalis.kernel.errors import SignalRequired
 from annalis.kernel.events import RunMode
 from annalis.kernel.messages import Frozen, MessageContent
 from annalis.kernel.values import Value
@@ -16,6 +18,7 @@ from annalis.result import AgentResult
 from annalis.services.api.access import (
     Access,
     Anyone,
+    Approver,
     Cursor,
     Moment,
     Page,
@@ -63,6 +66,11 @@ class Cancellation(Frozen):
     reason: str = ""
 
 
+class NewSignal(Frozen):
+    name: str
+    data: Any = None
+
+
 class Question(Frozen):
     question: str
     options: list[str]
@@ -73,11 +81,20 @@ class RunState(RunInfo):
 
     text: str | None = None
     structured_response: Value = None
+    """Of a team or a workflow, this is its whole state, which only auditors see."""
     question: Question | None = None
     """Steer the run to answer it."""
     error: str | None = None
     pending: list[Pending] = Field(default_factory=list)
     """The approvals or unknown outcomes that it waits for."""
+    signals: list[str] = Field(default_factory=list)
+    """The names of the signals that it waits for."""
+    wakes_at: datetime | None = None
+    """When its sleep, or its wait for a signal, runs out."""
+    handoff_chain: list[str] = Field(default_factory=list)
+    """The agents that have had it, in order."""
+    final_agent: str | None = None
+    """The one that answered."""
     usage: TokenUsage | None = None
 
 
@@ -101,6 +118,8 @@ async def list_runs(
     session_id: str | None = None,
     status: RunStatus | None = None,
     user_id: str | None = None,
+    parent_run_id: str | None = None,
+    children: Annotated[bool, Query(description="Include child runs. End users never see those.")] = True,
     search: str | None = None,
     limit: PageSize = 50,
     cursor: Cursor = None,
@@ -110,6 +129,8 @@ async def list_runs(
         session_id,
         status=status,
         user_id=access.user(user_id),
+        parent_run_id=parent_run_id,
+        children=children and access.sees_content,
         search=search,
         limit=limit + 1,
         before=int(cursor) if cursor else None,
@@ -120,7 +141,7 @@ async def list_runs(
 
 @router.get("/runs/{run_id}")
 async def get_run(access: Anyone, run_id: PathId, wait: Wait = 0) -> RunState:
-    return await _state(access, await access.run(run_id), wait)
+    return await _state(access, await access.run(run_id, for_approver=True), wait)
 
 
 @router.post("/runs/{run_id}/steer")
@@ -128,23 +149,36 @@ async def steer_run(access: User, run_id: PathId, body: Steering) -> Steered:
     """Add input that the run reads at its next step. It answers any open question."""
     run = await access.run(run_id)
     steer_id = await access.runtime.runs.steer(run_id, body.input, **access.by)
-    access.service.nudge(access.stream(run.session_id))
+    access.service.nudge(access.stream(run.root_session_id))
     return Steered(steer_id=steer_id)
+
+
+@router.post("/runs/{run_id}/signals", status_code=202)
+async def signal_run(access: Approver, run_id: PathId, body: NewSignal, wait: Wait = 0) -> RunState:
+    """Send a signal to the workflows of the run's tree, and get its root. It may open a gate, as an approval does."""
+    root = await _root(access, run_id)
+    await access.runtime.runs.signal(root.id, body.name, body.data, **access.by)
+    access.service.nudge(access.stream(root.session_id))
+    return await _state(access, await access.run(root.id), wait)
 
 
 @router.post("/runs/{run_id}/cancel")
 async def cancel_run(access: User, run_id: PathId, body: Cancellation | None = None, wait: Wait = 0) -> RunState:
-    """End the run, or ask its live driver to. One that has ended stays as it is."""
-    await access.run(run_id)
+    """End the run, or ask its live driver to. One that has ended stays as it is. A child's parent goes on."""
+    run = await access.run(run_id)
     await access.runtime.runs.cancel(run_id, reason=body.reason if body else "", **access.by)
+    access.service.nudge(access.stream(run.root_session_id))
     return await _state(access, await access.run(run_id), wait)
 
 
 @router.post("/runs/{run_id}/resume", status_code=202)
 async def resume_run(access: Annotated[Access, allow("user", "approver")], run_id: PathId, wait: Wait = 0) -> RunState:
-    """Continue a run that another program began, or release one that is held. Submitted runs go on by themselves."""
-    run = await access.run(run_id)
-    stream, service = access.stream(run.session_id), access.service
+    """Continue a run that another program began, or release one that is held. Submitted runs go on by themselves.
+
+    A child's id stands for its root.
+    """
+    run = await _root(access, run_id)
+    run_id, stream, service = run.id, access.stream(run.session_id), access.service
     state = (await (await access.runtime._parts()).engine.journals.open(stream)).state
     if (found := state.open_run(run_id)) and not found.submitted and found is not (front := state.open_runs[0]):
         raise AgentError(ErrorCode.CONFLICT, f"Run {run_id} waits behind run {front.id}. Resume that one.")
@@ -159,29 +193,47 @@ async def resume_run(access: Annotated[Access, allow("user", "approver")], run_i
     return await _state(access, await access.run(run_id), wait)
 
 
+def structured(access: Access, run: Run, result: AgentResult) -> Any:
+    """An answer in a response format is public. What a team or a workflow has gathered is not."""
+    return result.structured_response if access.sees_content or (run.completed and run.completed.structured) else None
+
+
+async def _root(access: Access, run_id: str) -> RunInfo:
+    run = await access.run(run_id, for_approver=True)
+    return await access.run(run.root_run_id) if run.parent_run_id else run
+
+
 async def _state(access: Access, run: RunInfo, wait: float) -> RunState:
     engine, stream = (await access.runtime._parts()).engine, access.stream(run.session_id)
     if wait:
         settled = engine.wait_until(stream, lambda state: not state.open_run(run.id) or state.needs_a_person)
         await access.service.wait_for(settled, wait)
-        run = await access.run(run.id)
+        run = await access.run(run.id, for_approver=True)
+    state, may_decide = (await engine.journals.open(stream)).state, access.principal.has("approver", "auditor")
+    may_read = access.sees_content or (access.principal.has("user") and not run.parent_run_id)
     fields: dict[str, object] = {}
-    may_read = access.principal.has("user", "auditor")
+    if own := state.open_run(run.id) or (state.last if state.last and state.last.id == run.id else None):
+        fields["handoff_chain"] = list(own.chain or [run.agent])
+        fields["wakes_at"] = own.until if run.detail in ("timer", "signal") else None
     try:
         if run.status not in ("queued", "running"):
-            state = (await engine.journals.open(stream)).state
-            result = AgentResult.of(stream, *await engine.outcome(stream, state, run.id))
-            fields = {"text": result.text, "structured_response": result.structured_response} if may_read else {}
+            ended, state = await engine.outcome(stream, state, run.id)
+            result = AgentResult.of(stream, ended, state)
+            fields |= {"handoff_chain": result.handoff_chain, "final_agent": result.final_agent}
+            if may_read:
+                fields |= {"text": result.text, "structured_response": structured(access, ended, result)}
             fields |= {"usage": result.usage} if access.sees_content else {}
     except UserInputRequired as asked:
-        fields = {"question": Question(question=asked.question, options=asked.options)} if may_read else {}
+        fields |= {"question": Question(question=asked.question, options=asked.options)} if may_read else {}
     except (HitlInterrupt, OutcomeUnknown) as pause:
         calls = pause.requests if isinstance(pause, HitlInterrupt) else pause.calls
-        fields = {"pending": list(map(Pending.of, calls))} if access.principal.has("approver", "auditor") else {}
+        fields |= {"pending": list(map(Pending.of, calls))} if may_decide else {}
+    except SignalRequired as awaited:
+        fields |= {"signals": awaited.names} if may_decide else {}
     except RunSuspended:
         pass
     except AgentError as error:
         if error.costs is None and error.code != ErrorCode.SESSION_ERASED:
             raise
-        fields = {"error": error.message} if access.sees_content else {}
+        fields |= {"error": error.message} if access.sees_content else {}
     return RunState.model_validate(dict(run) | fields)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated
 
-from fastapi import APIRouter, Header
+from fastapi import APIRouter, Header, HTTPException
 
 from annalis import ChatMessage, ErasureReport, RecordedRequest, VerifyReport
 from annalis.bus.snapshot import SessionSnapshot
@@ -111,7 +111,8 @@ async def verify_session(access: Auditor, session_id: PathId) -> Verification:
 
 @router.post("/sessions/{session_id}/forks", status_code=201)
 async def fork_session(access: User, session_id: PathId, body: NewFork | None = None) -> SessionInfo:
-    await access.session(session_id)
+    if (await access.session(session_id)).parent_id:
+        raise HTTPException(409, "This is a child run's session, and a fork would show it to its user. Fork its root.")
     return await access.session(await access.runtime.sessions.fork(session_id, body.at if body else None, **access.by))
 
 

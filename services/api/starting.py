@@ -37,7 +37,7 @@ async def start_run(
     if access.principal.user_id and session_id is not None:
         stream, store = access.stream(session_id), (await access.runtime._parts()).store
         # One with no user is not for taking, unless it holds nothing but the notes of input that was refused.
-        if await is_in_use(store, stream) and not await access.owns(stream):
+        if await is_in_use(store, stream) and not await access.reaches(stream):
             raise no_session(session_id, access.tenant_id)
     submit = access.runtime.runs.submit(
         agent,

@@ -15,6 +15,7 @@ from annalis.middleware.pii import pii_redact
 from annalis.services.api import Limits, Principal, Tokens
 from tests.http.serving import SECRET, answer, serving, streamed, token
 from tests.stage import USAGE, Gate, Model, call, events
+from tests.trees.cast import relay
 
 REACHES = ["user", "tenant", "log"]
 ROOMY = Limits(user_requests_per_second=10_000)
@@ -41,6 +42,7 @@ RULES = {
     "POST /v1/runs/{run_id}/steer": Rule("user", body={"input": "more"}),
     "POST /v1/runs/{run_id}/cancel": Rule("user"),
     "POST /v1/runs/{run_id}/resume": Rule("user approver"),
+    "POST /v1/runs/{run_id}/signals": Rule("approver", body={"name": "paid"}),
     "GET /v1/sessions": Rule("user auditor", query="search={session_id}"),
     "GET /v1/sessions/{session_id}": Rule("user auditor"),
     "DELETE /v1/sessions/{session_id}": Rule(""),
@@ -85,6 +87,16 @@ async def pay(card: str) -> str:
 @tool
 async def look(card: str) -> str:
     return "SECRET result"
+
+
+@tool(requires_approval=True)
+async def wire() -> str:
+    return "wired"
+
+
+@tool
+async def drop() -> str:
+    raise TimeoutError
 
 
 def agent_of(runtime, name="plain", *steps, **options):
@@ -242,6 +254,61 @@ async def test_an_end_user_reads_only_public_messages(runtime, store_path):
         assert [each["content"] for each in said[:3]] == ["Hi", "Looking.", "Found."] and len(said) == 4
         everything = json.dumps(await streamed(http))
         assert all(f"SECRET {what}" in everything for what in ("prompt", "result", "failure"))
+
+
+async def tree_of_ann(runtime, name):
+    """Her run waits for a call in its child."""
+    child = agent_of(runtime, "child", call(name, card="SECRET card"), "SECRET answer")
+    root = Agent(
+        name="plain", model=Model(call("child", input="SECRET task"), "Done."), tools=[child.as_tool()], runtime=runtime
+    )
+    with suppress(RunSuspended):
+        await root.run("Hi", session_id=f"ann-{name}", user_id="ann")
+    return root
+
+
+@pytest.mark.parametrize("roles", [["user"], ["user", "approver"]])
+async def test_a_child_run_is_hidden_from_its_end_user(runtime, store_path, roles):
+    root = await tree_of_ann(runtime, "look")
+    await tree_of_ann(runtime, "refund")
+    children = [run for run in await runtime.runs.list() if run.parent_run_id]
+    assert [run.user_id for run in children] == ["ann"] * 2
+    before = await events(runtime)
+    async with serving(runtime, root, limits=ROOMY) as served:
+        ann = served.headers(roles, user_id="ann")
+        for run, route in product(children, guarded_routes(served)):
+            rule, ids = RULES[route], ABSENT | {"session_id": run.id, "run_id": run.id}
+            if route in CREATING:
+                assert (await ask(served, route, ids, ann)).status_code in (403, 404), route
+            elif "approver" in roles and "approver" in rule.roles and "{run_id}" in route:
+                assert route.startswith("POST") or "SECRET answer" not in (await ask(served, route, ids, ann)).text
+            else:
+                real, absent = await ask(served, route, ids, ann), await ask(served, route, ABSENT, ann)
+                alike = [re.sub("run_id|session_id", "", seen(*each)[1]) for each in ((real, ids), (absent, ABSENT))]
+                assert alike[0] == alike[1], route
+        paths = ["/runs", "/sessions", *(f"/runs?parent_run_id={run.parent_run_id}" for run in children)]
+        texts = json.dumps([await answer(served.http.get(path, headers=ann)) for path in paths])
+        texts += json.dumps(public := await streamed(served.http, ann))
+        assert public and "SECRET" not in texts and not any(run.id in texts for run in children)
+        assert "SECRET answer" in json.dumps(await streamed(served.http, served.headers(["auditor"], user_id="ann")))
+        await answer(served.http.post(f"/sessions/{children[0].id}/forks"), 409)
+    assert await events(runtime) == before
+
+
+async def test_an_approver_of_one_user_decides_in_that_users_children(runtime, store_path):
+    roots = [relay(name, relay("child", each), runtime=runtime) for name, each in (("a", wire), ("b", drop))]
+    async with serving(runtime, *roots) as served:
+        http, (ann, bob) = served.http, (served.headers(["approver"], user_id=name) for name in ("ann", "bob"))
+        for root, box, verb, body in zip(
+            "ab", ("approvals", "uncertain-calls"), ("approve", "reconcile"), ({}, {"outcome": "done"}), strict=True
+        ):
+            run = await answer(http.post("/runs?wait=30", json={"agent": root, "input": "x", "user_id": "ann"}), 202)
+            (waiting,) = (await answer(http.get(f"/{box}", headers=ann)))["items"]
+            assert (waiting["run_id"], waiting["path"], run["pending"]) == (run["id"], [root, "child"], [waiting])
+            assert (await answer(http.get(f"/{box}", headers=bob)))["items"] == []
+            await answer(http.post(f"/{box}/{waiting['id']}/{verb}", json=body, headers=bob), 404)
+            await answer(http.post(f"/{box}/{waiting['id']}/{verb}", json=body, headers=ann))
+            assert (await answer(http.get(f"/runs/{run['id']}?wait=30", headers=ann)))["status"] == "completed"
 
 
 async def test_a_session_without_a_user_is_no_end_users(runtime, store_path):
