@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from annalis import Event
@@ -43,6 +43,8 @@ class Line:
     """What was decided, if this is a decision."""
     failed: bool = False
     media: tuple[MediaBlock, ...] = ()
+    child_run_id: str | None = None
+    """The child run that it starts, waits for or has the result of. That is also the id of the child's session."""
 
     def __str__(self) -> str:
         """Further lines of the text are indented, so that none can pass for an entry."""
@@ -86,10 +88,14 @@ class Teller:
         """Runs that were claimed and not let go. Another claim on one of these is a takeover."""
         self._working: dict[str, datetime] = {}
         """When each open attempt and call began."""
+        self._paused: dict[str, datetime | None] = {}
+        """The same, of calls that wait."""
         self._waiting: dict[str, datetime] = {}
         """When each open approval was requested."""
         self._awaited: dict[str, tuple[str | None, str]] = {}
         """By approval or call: its run, and what a person has yet to give."""
+        self._children: dict[str, str] = {}
+        """The child run of each call that has one."""
 
     def tell(self, event: Event) -> Iterator[Line]:
         data, run = event.data, self.runs.get(event.run_id)
@@ -97,10 +103,11 @@ class Teller:
             self.tally.add(data)
             if run:
                 run.tally.add(data)
-        if self._awaited:
+        if self._awaited and not isinstance(data, ev.RunWoken):
             self._awaited.pop(getattr(data, "approval_id", None) or getattr(data, "call_id", ""), None)
         for teller in (self._of_runs, self._of_attempts, self._of_replies, self._of_calls, self._of_decisions):
             yield from teller(event)
+        yield from self._of_programs(event)
         yield from self._of_session(event)
 
     def awaited(self, run_id: str | None) -> list[str]:
@@ -115,6 +122,8 @@ class Teller:
                 self.runs[event.run_id] = ToldRun(event.run_id or "", data.agent, event.time, status)
                 text = f"{event.run_id} of {data.agent} {'queued' if queued else 'started'}{_by(event)}"
                 text += f" for {data.user_id}" * bool(data.user_id)
+                if above := data.lineage:
+                    text += f", called by {' > '.join(above.agents[:-1])} of session {above.root_session_id}"
                 yield _line(event, "run", text + " in plan mode" * (data.mode == "plan"))
                 if data.input is not None or (event.erased and not run):
                     yield _said(event, "user", "", data.input or "")
@@ -140,6 +149,8 @@ class Teller:
             case ev.RunCancelled():
                 rest = f"{_by(event)}. {_text(event, data.reason)}"
                 yield from _ending(event, run, "cancelled", rest, verdict="cancelled")
+            case ev.RunHandedOff():
+                yield _line(event, "handoff", f"{data.by} handed the run to {data.agent}")
             case ev.AgentConfigured():
                 changed = [name for name, value in data if value is not None] + [ERASED] * event.erased
                 yield _line(event, "agent", f"configured: {', '.join(changed)}")
@@ -205,22 +216,59 @@ class Teller:
                 self._awaited[data.call_id] = event.run_id, _ANSWER
                 yield _line(event, "question", _text(event, data.args))
             case ev.ToolStarted():
-                self._tools[data.call_id], self._working[data.call_id] = data.tool, event.time
-                yield _line(event, "tool", f"{data.tool} started")
+                again = data.call_id in self._children or data.call_id in self._paused
+                self._tools[data.call_id] = data.tool
+                self._working[data.call_id] = self._paused.pop(data.call_id, None) or event.time
+                text = f"{data.tool} {'goes on' if again else 'started'}"
+                if data.child:
+                    self._children[data.call_id] = data.child
+                    text += f" as the child run {data.child}"
+                yield _line(event, "tool", text, child_run_id=data.child)
+            case ev.ToolWaiting():
+                self._paused[data.call_id] = self._working.pop(data.call_id, None)
+                child = self._children.get(data.call_id)
+                wait = _wait(data, child is not None)
+                self._awaited[data.call_id] = event.run_id, f"the call {self._tool(data.call_id)}, which {wait}"
+                yield _line(event, "waiting", f"{self._tool(data.call_id)} {wait}", child_run_id=child)
+            case ev.RunWoken():
+                text = f"something was decided behind {self._tool(data.call_id)}{_by(event)}"
+                yield _line(event, "woken", text, child_run_id=self._children.get(data.call_id))
             case ev.ToolCompleted():
                 label = f"{data.tool}{'' if data.ran else ' (answered by middleware)'}:"
-                took = _since(self._working, data.call_id, event)
-                yield _said(event, "result", label, data.content or as_text(data.output), seconds=took)
+                yield _said(
+                    event, "result", label, data.content or as_text(data.output), **self._end(data.call_id, event)
+                )
             case ev.ToolFailed():
                 text = f"{data.tool or self._tool(data.call_id)} failed ({data.reason}). {_text(event, data.message)}"
-                yield _line(event, "result", text, seconds=_since(self._working, data.call_id, event), failed=True)
+                yield _line(event, "result", text, failed=True, **self._end(data.call_id, event))
             case ev.ToolLeftUncertain():
                 self._awaited[data.call_id] = event.run_id, f"the outcome of {data.tool} ({data.call_id})"
                 text = f"{data.tool} may or may not have taken effect ({data.reason}) {_text(event, None)}"
-                yield _line(event, "unknown", text, seconds=_since(self._working, data.call_id, event), failed=True)
+                yield _line(event, "unknown", text, failed=True, **self._end(data.call_id, event))
             case ev.ToolReturned():
                 text = f"{self._tool(data.call_id)} {'failed' if data.failed else 'returned'}."
                 yield _line(event, "late", f"{text} {_text(event, data.output)}", failed=data.failed)
+
+    def _end(self, call_id: str, event: Event) -> dict[str, Any]:
+        began = self._working.pop(call_id, None) or self._paused.pop(call_id, None)
+        took = (event.time - began).total_seconds() if began else None
+        return {"seconds": took, "child_run_id": self._children.get(call_id)}
+
+    def _of_programs(self, event: Event) -> Iterator[Line]:
+        match data := event.data:
+            case ev.StepPlanned(tool=None):
+                yield _line(event, "planned", f"{data.key} = {_text(event, data.args or {})}")
+            case ev.StepPlanned(tool=str(tool)):
+                self._tools[data.call_id] = tool
+                step = tool if data.key == tool else f"{data.key}: {tool}"
+                yield _line(
+                    event, "planned", " ".join(filter(None, (step, _text(event, data.args), f"({data.call_id})")))
+                )
+            case ev.RunSignalled():
+                text = f"{data.name} was sent{_by(event)}. {_text(event, data.data)}"
+                yield _line(event, "signal", text, verdict="signalled")
+            case ev.RunProduced():
+                yield _line(event, "produced", _text(event, data.value))
 
     def _of_decisions(self, event: Event) -> Iterator[Line]:
         match data := event.data:
@@ -327,6 +375,15 @@ def block_text(block: Block) -> str:
         case ReasoningBlock():
             return f"[reasoning] {block.text}"
     return f"[{block.type}] {as_text(block.value)}"
+
+
+def _wait(waiting: ev.ToolWaiting, for_child: bool) -> str:
+    until = f" until {waiting.until.astimezone(UTC):%F %T} UTC" if waiting.until else ""
+    reason = waiting.reason.replace("_", " ")
+    if for_child:
+        pending = "; ".join(f"{each.tool} in {' > '.join(each.path)} ({each.id})" for each in waiting.pending)
+        return f"waits for its child run ({reason}){until}" + f": {pending}" * bool(pending)
+    return {"timer": "sleeps", "signal": "waits for a signal"}.get(reason, f"waits ({reason})") + until
 
 
 def _ending(event: Event, run: ToldRun | None, status: str, rest: str, **more: Any) -> Iterator[Line]:
