@@ -58,7 +58,14 @@ def child_tool(
         scope, call = running_call(ctx)
         return await _run_child(scope, call, errand_of(args))
 
+    vars(execute)["errand_of"] = errand_of  # On the function, so that it outlasts a `replace` of the tool.
     return Tool(name, description, schema, execute, idempotent=True, kind="child", **options)
+
+
+def errand_behind(tool: Tool, args: Any) -> Errand | None:
+    """What a call with these arguments would start, if the tool is one of `child_tool`. Nothing is run."""
+    errand_of = getattr(tool.execute, "errand_of", None)
+    return cast(Errand, errand_of(tool.parse(args))) if errand_of else None
 
 
 def running_call(ctx: ToolContext) -> tuple[Scope, Call]:
