@@ -33,7 +33,7 @@ def retire_attempts(state: State, run: Run, keep_text: bool) -> list[ev.EventDat
             attempt_id=attempt_id,
             model=asked.model,
             status="unknown",
-            agent=run.agent,
+            agent=agent.name or run.agent,
             user_id=state.user_id,
             context=agent.billing_context or {},
             bound=asked.bound,
