@@ -11,7 +11,7 @@ from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import Stream, Tenants, mint
 from annalis.kernel.log.chain import Write
 from annalis.kernel.log.erasure import erasures_of, wiped_at
-from annalis.kernel.log.reading import decode, head_of
+from annalis.kernel.log.reading import decode, decode_facts, head_of, row_at
 from annalis.kernel.log.record import Prepared, prepare
 from annalis.kernel.requests import RecordedRequest, recorded_request
 from annalis.kernel.stores.port import Conflict, Store
@@ -55,6 +55,7 @@ async def fork(
         parent=parent.id,
         at=head.seq,
         parent_hash=head.hash.decode(),
+        agent=run.agent if (run := state.active or state.last) else await _forked_agent(engine.store, parent),
         user_id=state.user_id,
         in_doubt=calls_left_in_doubt(state, mint),
     )
@@ -69,6 +70,11 @@ async def fork(
     if head.seq < (wiped := await wiped_at(engine.store, parent.key)):  # It came between the read and the commit.
         await engine.journals.get(child).append(lambda draft: draft.add(None, ev.SessionErased()), actor)
         raise _erased(parent, wiped)
+
+
+async def _forked_agent(store: Store, session: Stream) -> str | None:
+    first = await row_at(store, session.key, 1)
+    return getattr(decode_facts(first).data, "agent", None) if first else None
 
 
 async def forks_write(store: Store, parent: Stream) -> Write:

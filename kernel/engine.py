@@ -173,7 +173,7 @@ class Engine:
             else:
                 while decision := clear_the_way(draft.state, opening.on_busy, dead):
                     draft.add(decision.run_id, *decision.events)
-                draft.add(run_id, opening.started, *opening.notes)
+                draft.add(run_id, opening.for_user(draft.state.user_id), *opening.notes)
             draft.writes += [registration(stream, run_id, joined and joined.run_id)] if register else []
             return joined.run_id if joined else run_id
 

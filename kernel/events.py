@@ -730,6 +730,8 @@ class SessionForked(EventData):
     parent: str
     at: int
     parent_hash: str
+    agent: str | None = None
+    """Of the parent's latest run."""
     user_id: str | None = None
     in_doubt: list[CallInDoubt] = Field(default_factory=list)
 

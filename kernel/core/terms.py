@@ -12,7 +12,7 @@ from annalis.kernel import events as ev
 from annalis.kernel.compaction.planning import ConversationManager
 from annalis.kernel.core.flow import Flow, Program
 from annalis.kernel.core.state import Call
-from annalis.kernel.log.record import Prepared
+from annalis.kernel.log.record import Prepared, prepare
 from annalis.kernel.response_format import ResponseFormat
 from annalis.kernel.tools import Tool
 
@@ -59,6 +59,13 @@ class Opening:
     on_busy: OnBusy = "queue"
     notes: Sequence[ev.EventData] = ()
     """What was done to the input before it was stored."""
+
+    def for_user(self, user_id: str | None) -> Prepared:
+        """A run that names no user is its session's user's."""
+        event = self.started.data
+        if user_id and isinstance(event, ev.RunInput) and not event.user_id:
+            return prepare(event.model_copy(update={"user_id": user_id}))
+        return self.started
 
 
 @dataclass(slots=True)

@@ -101,9 +101,10 @@ def too_late(run: Run) -> ev.RunFailed:
 
 
 def _admit(state: State, turn: Turn, opening: Opening) -> Decision:
+    started = opening.for_user(state.user_id)
     if not state.open_runs:
-        return Decision(turn.run_id, [*_seeds(state, turn), opening.started, *opening.notes, *_claim(state, turn, 0)])
-    fields = {name: getattr(opening.started.data, name) for name in ev.RunInput.model_fields}
+        return Decision(turn.run_id, [*_seeds(state, turn), started, *opening.notes, *_claim(state, turn, 0)])
+    fields = {name: getattr(started.data, name) for name in ev.RunInput.model_fields}
     return Decision(turn.run_id, [ev.RunQueued(**fields, owner=turn.owner), *opening.notes])
 
 

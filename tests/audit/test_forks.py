@@ -41,7 +41,7 @@ async def test_a_fork_copies_nothing(runtime, store_url):
     *same, _, (*_, state) = rows(store_url)
     assert (
         same == before
-        and len(state) < 300
+        and len(state) < 320
         and sql(store_url, "SELECT DISTINCT originator_id FROM blobs") == [(same[0][1],)]
     )
     assert await said(runtime, fork) == await said(runtime, "s")
@@ -200,3 +200,12 @@ async def test_a_branch_gives_other_sessions_nothing_of_its_parents(runtime):
     await agent.run("ann's card")
     await (await agent.branch("b", {"model": Model()})).run("x", session_id="bobs", user_id="bob")
     assert (await runtime.sessions.at("bobs")).state == {"plan": "free"}
+
+
+async def test_a_fork_and_its_runs_are_listed_with_the_agent_and_the_user_that_it_came_from(runtime):
+    await talk(runtime, "s", "one", user_id="ann")
+    await runtime.sessions.fork(await runtime.sessions.fork("s"), new_id="f")
+    assert (await runtime.sessions.get("f")).agent == "agent"
+    await talk(runtime, "f", "two")
+    await runtime.runs.submit("agent", "three", session_id="f")
+    assert len(await runtime.runs.list(user_id="ann")) == 3
