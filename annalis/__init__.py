@@ -131,6 +131,7 @@ from annalis.providers.constructors import (
 )
 from annalis.providers.factory import init_chat_model
 from annalis.providers.scripted import MockModelProvider, ScriptedModelProvider
+from annalis.registry import Registry, RegistryEntry, registry
 from annalis.result import AgentResult, ExecutedToolCall
 from annalis.runtime import Runtime, default_runtime
 from annalis.streaming import AgentStream, DoneEvent, StreamEvent, collect_stream
@@ -235,6 +236,8 @@ __all__ = [
     "Rate",
     "ReasoningBlock",
     "RecordedRequest",
+    "Registry",
+    "RegistryEntry",
     "RepeatStep",
     "ResponseFormat",
     "ResponseFormatWire",
@@ -304,6 +307,7 @@ __all__ = [
     "policy_filter",
     "provider_strategy",
     "reflection",
+    "registry",
     "skills",
     "summarization_middleware",
     "todo_list",

@@ -1,11 +1,15 @@
 """The agent: a model, its tools and its rules. Its sessions live in the runtime's log, not in this object."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial, reduce
+from threading import RLock
 from typing import Any, Self, Unpack
+from weakref import WeakSet, ref
 
 from annalis.approvals import Approvals
 from annalis.blueprint import blueprint_of
@@ -32,23 +36,37 @@ from annalis.kernel.tools import RequiresApproval, Tool
 from annalis.kernel.tracing import UNTRACED
 from annalis.options import AgentOptions, ResumeOptions, RunOptions, SessionManager
 from annalis.own_session import AgentSnapshot, OwnSession
+from annalis.providers.model import ChatModel
+from annalis.registry import enrol, registry
 from annalis.result import AgentResult
 from annalis.runs import same_session
 from annalis.runtime import Runtime, default_runtime
 from annalis.streaming import AgentStream
 from annalis.telemetry import trace_of
+from annalis.wiring import _OPEN
+
+_IDLE_SECONDS, _LAST_LOOKS = 0.01, 25
+
+_closing = RLock()
+"""So that a run either begins before its agent is closed, and makes it busy, or is refused."""
 
 
 class Agent:
     """Give it an `AgentOptions`, or the same fields as keywords. One agent serves any number of sessions at once."""
 
     _result_type: type[AgentResult] = AgentResult
+    _built: Sequence["Agent"] = ()
+    """The agents that a subclass has made for itself."""
 
     def __init__(self, options: AgentOptions | None = None, /, **fields: Any) -> None:
         if not isinstance(options, AgentOptions | None):
             raise InvalidInput("An agent takes an AgentOptions, or keywords: Agent(model=...).")
         self.options = options = replace(options, **fields) if options else AgentOptions(**fields)
-        self._blueprint = self._design(options)
+        self._closed, self._is_part = False, current_scope.get() is not None
+        """A part works under another agent's policies, as does an agent that a tool or hook makes."""
+        self._calls: set[object] = set()
+        self._owners: WeakSet[Agent] = WeakSet()
+        self._made = self._design(options)
         self.name, self.description = options.name, options.description
         self.state = options.state if isinstance(options.state, AgentState) else AgentState(options.state)
         """The state of its own session."""
@@ -60,9 +78,25 @@ class Agent:
         seeds, initial = self.state.take_as_seeds(), checked_messages(options.initial_messages or ())
         if initial:
             seeds.append(prepare(ev.SessionAppended(messages=initial), "initial_messages"))
-        self._blueprint = replace(self._blueprint, seeds=[*self._blueprint.seeds, *seeds])
+        self._made = replace(self._blueprint, seeds=[*self._blueprint.seeds, *seeds])
         session_id = (options.session_manager or SessionManager()).session_id
         self._own = OwnSession(session_id, self.state, self._blueprint.plan.definition.system_prompt, initial)
+        self._owned: list[Agent] = [*self._built, *self._made.chain.lists("built_agents")]
+        with _closing:
+            for agent in self._owned:
+                agent._owners.add(self)
+                agent._reopen()
+        enrol(self)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
+    def _blueprint(self) -> Blueprint:
+        """Every use goes through here, also that as a child or a handoff's target."""
+        self._refuse_if_closed()
+        return self._made
 
     @property
     def session_id(self) -> str:
@@ -86,7 +120,7 @@ class Agent:
     @property
     def tools(self) -> list[Tool]:
         """Its tools, behind those of its middleware."""
-        return list(self._blueprint.plan.tools.values())
+        return list(self._made.plan.tools.values())
 
     @property
     def messages(self) -> list[ChatMessage]:
@@ -147,6 +181,7 @@ class Agent:
 
     async def load_snapshot(self, snapshot: AgentSnapshot) -> None:
         """Go on in a fork from that point. `session_id` changes; the old session stays."""
+        self._refuse_if_closed()
         if not isinstance(snapshot, AgentSnapshot):
             raise InvalidInput(f"load_snapshot takes what take_snapshot gave, not a {type(snapshot).__name__}.")
         await self._own.move_to(self.runtime._parts, snapshot)
@@ -166,6 +201,8 @@ class Agent:
         timeout: float | None = None,
     ) -> Tool:
         """A tool with one argument, `input`, that runs this agent as a child of its caller's run."""
+        self._refuse_if_closed()
+        self._is_part = True
         description = description or self.description or f"Give a task to the agent {self.name}, and get its answer."
         return child_tool(
             name or self.name,
@@ -176,28 +213,94 @@ class Agent:
         )
 
     async def close(self) -> None:
-        """Cancel this agent's runs that are under way. Suspended ones, and the runtime, stay as they are."""
-        if parts := self._runtime._parts.if_open:
-            await parts.engine.cancel_drivers("Its agent was closed.", self._blueprint)
+        """Release what it built, and leave what it was given. While a run is under way, raise `CONFLICT` instead."""
+        for _ in range(_LAST_LOOKS):  # A run's end is in the log a moment before its worker lets go.
+            if await self._close_if_idle():
+                return
+            await asyncio.sleep(_IDLE_SECONDS)
+        advice = "Wait for its runs, or cancel them, then close it."
+        raise AgentError(ErrorCode.CONFLICT, f"The agent {self.name!r} is busy. {advice}")
 
     async def __aenter__(self) -> Self:
+        self._refuse_if_closed()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """It waits for the runs that are under way. An error is neither held up nor replaced."""
+        while not await self._close_if_idle():
+            if error is not None:
+                return error.add_note(f"The agent {self.name!r} was busy, and is left open.")
+            await asyncio.sleep(_IDLE_SECONDS)
+        return None
+
+    async def _close_if_idle(self) -> bool:
+        with _closing:
+            if self._closed:
+                return True
+            if self._is_busy():
+                return False
+            closed = self._shut()
+        for agent in closed:
+            given, made = [agent.options.model, *(agent.options.fallback_models or ())], agent._made
+            for model, provider in zip(given, [made.provider, *made.fallbacks], strict=False):
+                if isinstance(model, str) and isinstance(provider, ChatModel):
+                    await provider.release()
+        return True
+
+    def _shut(self) -> list["Agent"]:
+        """Copies, and agents with the same middleware, own what that built together. The last of them closes it."""
+        self._closed = True
+        registry._index.discard(self.name, ref(self))
+        alone = [agent for agent in self._owned if all(owner.closed for owner in agent._owners)]
+        return [self, *(each for agent in alone if not agent.closed for each in agent._shut())]
+
+    def _reopen(self) -> None:
+        """A middleware can outlive its agents, and be given to a new one."""
+        self._closed = False
+        for agent in self._owned:
+            agent._reopen()
+
+    def _is_busy(self) -> bool:
+        """A child runs in its root's runtime, whichever that is. Each copy of a blueprint has the same `chain`."""
+        engines = [parts.engine for wiring in _OPEN.copy() if (parts := wiring.if_open)]
+        return bool(self._calls) or any(
+            blueprint.chain is self._made.chain
+            for engine in engines
+            for driver in engine._drivers.copy()
+            for blueprint in driver._successors.copy().values()
+        )
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with _closing:
+            self._refuse_if_closed()
+            self._calls.add(call := object())
+        try:
+            yield
+        finally:
+            self._calls.discard(call)
+
+    def _refuse_if_closed(self) -> None:
+        if self._closed:
+            raise InvalidInput(f"The agent {self.name!r} is closed. Make a new one: its sessions are in the log.")
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(name={self.name!r}, model={self._blueprint.plan.model!r})"
+        return f"{type(self).__name__}(name={self.name!r}, model={self._made.plan.model!r})"
 
     def _design(self, options: AgentOptions) -> Blueprint:
         return blueprint_of(options)
 
     def _remade(self, **fields: Any) -> Self:
+        self._refuse_if_closed()
         twin = copy(self)
         Agent.__init__(twin, replace(self.options, **{"register": False, **fields}))
         return twin
 
     async def _start(self, given: Input, options: RunOptions, audience: Audience) -> AgentResult:
+        with self._in_use():
+            return await self._begin(given, options, audience)
+
+    async def _begin(self, given: Input, options: RunOptions, audience: Audience) -> AgentResult:
         refuse_unknown(options, RunOptions)
         stream, given_id = self._stream(options.get("session_id"), options), options.get("run_id")
         on_busy = chosen("on_busy", options.get("on_busy") or "queue", OnBusy)
@@ -242,9 +345,14 @@ class Agent:
         return await engine.submit(stream, given_id or "", opening, None, bool(given_id), only_to_join=True)
 
     async def _work_on(self, stream: Stream, run_id: str) -> None:
-        await self._drive(stream, run_id, {}, Audience(self.options.events, streaming=False), role="worker")
+        with self._in_use():
+            await self._drive(stream, run_id, {}, Audience(self.options.events, streaming=False), role="worker")
 
     async def _resume(self, session_id: str | None, options: ResumeOptions, audience: Audience) -> AgentResult:
+        with self._in_use():
+            return await self._go_on(session_id, options, audience)
+
+    async def _go_on(self, session_id: str | None, options: ResumeOptions, audience: Audience) -> AgentResult:
         refuse_unknown(options, ResumeOptions)
         stream = self._stream(session_id, options)
         journal = await (await self.runtime._parts()).engine.journals.open(stream)

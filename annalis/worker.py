@@ -6,7 +6,6 @@ import os
 import random
 import socket
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Self
@@ -23,6 +22,9 @@ from annalis.kernel.stores.port import refuse_if_read_only
 from annalis.kernel.watch import ANY_STREAM
 from annalis.projections.ledger import stamp
 from annalis.projections.work import Work
+from annalis.registry import registry
+from annalis.roster import Agents, Roster
+from annalis.runtime import Runtime
 from annalis.wiring import Parts
 
 if TYPE_CHECKING:
@@ -40,29 +42,39 @@ logger = logging.getLogger("annalis")
 
 
 class Worker:
-    """`await worker.run()` until `stop()`, or `async with Worker(...)`. Its agents must share one runtime."""
+    """`await worker.run()` until `stop()`, or `async with Worker(...)`. Its agents must share one runtime.
 
-    def __init__(self, agents: Agent | Sequence[Agent], *, concurrency: int = 100, grace_seconds: float = 30) -> None:
-        listed = list(agents) if isinstance(agents, list | tuple) else [agents]
-        if not (listed and all(isinstance(agent, Agent) for agent in listed)):
-            raise InvalidInput("A worker takes an Agent, or a list of them.")
-        self._agents = {agent.name: agent for agent in listed if isinstance(agent, Agent)}
-        runtimes = {agent.runtime for agent in self._agents.values()}
-        if len(self._agents) < len(listed) or len(runtimes) > 1:
-            raise InvalidInput("A worker's agents must each have a name of their own, and all have the same runtime.")
+    Given a registry, by default the process's, it follows that as agents come and go.
+    """
+
+    def __init__(
+        self,
+        agents: Agents = registry,
+        *,
+        runtime: Runtime | None = None,
+        concurrency: int = 100,
+        grace_seconds: float = 30,
+    ) -> None:
+        self._agents = agents if isinstance(agents, Roster) else Roster(agents, runtime)
+        if not self._agents.may_serve:
+            raise InvalidInput("A worker needs at least one agent, or a Registry.")
         if not (isinstance(grace_seconds, int | float) and grace_seconds >= 0):
             raise InvalidInput(f"grace_seconds must be a number of seconds, not {grace_seconds!r:.80}.")
         self._runtime, self._concurrency, self._grace = (
-            runtimes.pop(),
+            self._agents.runtime,
             counted("concurrency", concurrency, 1),
             grace_seconds,
         )
-        self._name = f"{PRESENCE}{socket.gethostname()} {os.getpid()} {mint('w')} {','.join(self._agents):.500}"
+        self._id = f"{PRESENCE}{socket.gethostname()} {os.getpid()} {mint('w')}"
+        self._names: list[str] = []
+        self._lease, self._renamed = "", Signal()
+        self._working: dict[Stream, Agent] = {}
         self._tasks: dict[Stream, asyncio.Task[None]] = {}
         self._resting: dict[Stream, float] = {}
         """Sessions that failed for a reason outside their run, and until when they are left alone."""
         self._suspect: Stream | None = None
-        self._queues: list[WorkQueue] = []
+        self._queues: dict[str, tuple[WorkQueue, asyncio.Task[None]]] = {}
+        self._listeners: set[asyncio.Task[None]] = set()
         self._wake, self._stopped, self._freed = Signal(), Signal(), asyncio.Event()
         self._stopping = self._backlog = False
         self._running: asyncio.Task[None] | None = None
@@ -94,34 +106,52 @@ class Worker:
     async def run(self) -> None:
         self._parts = parts = await self._runtime._parts()
         refuse_if_read_only(parts.store)
-        if bus := self._runtime.bus:
-            from annalis.bus.work_queue import WorkQueue
-
-            self._queues = [WorkQueue(bus, name) for name in self._agents]
-        helpers = [asyncio.create_task(queue.run(self._room, self._offer)) for queue in self._queues]
+        self._follow_roster()
         jobs = (self._show_presence(parts), self._stopped.wait(), self._keep_sweeping(parts))
-        helpers += map(asyncio.create_task, jobs)
+        helpers = list(map(asyncio.create_task, jobs))
         try:
             with parts.engine.watch.listening(ANY_STREAM, self._hear):
                 await next(asyncio.as_completed(helpers))
         finally:
             self._stopping = True
+            helpers += self._listeners
             for helper in helpers:
                 helper.cancel()
             await self._hand_over(parts)
             await asyncio.wait(helpers)
             async with unless_store_is_away():
-                await parts.store.renew_lease(self._name, 0)
+                await parts.store.renew_lease(self._lease or self._id, 0)
+
+    def _follow_roster(self) -> bool:
+        """Whether the names have changed."""
+        if (names := list(self._agents)) == self._names:
+            return False
+        self._names = names
+        self._renamed.set()
+        if bus := self._runtime.bus:
+            from annalis.bus.work_queue import WorkQueue
+
+            for name in self._queues.keys() - names:  # Listening on, it would take other workers' wake-ups.
+                self._queues.pop(name)[1].cancel()
+            for name in names - self._queues.keys():
+                task = asyncio.create_task((queue := WorkQueue(bus, name)).run(self._room, self._offer))
+                self._queues[name] = queue, task
+                self._listeners.add(task)
+                task.add_done_callback(self._listeners.discard)
+        return True
 
     @property
     def _is_open(self) -> bool:
         return not (self._stopping or self._parts.engine.closing)
 
     async def _keep_sweeping(self, parts: Parts) -> None:
-        thorough_at = 0.0
+        thorough_at = follow_at = 0.0
         while self._is_open:
+            if time.monotonic() >= follow_at:  # Without NATS there is a sweep after every commit.
+                follow_at = time.monotonic() + _SWEEP_SECONDS / 2
+                thorough_at = 0.0 if self._follow_roster() else thorough_at
             try:
-                if len(self._tasks) < self._concurrency:
+                if self._names and len(self._tasks) < self._concurrency:
                     if thorough := time.monotonic() >= thorough_at:
                         thorough_at = time.monotonic() + _RARELY * _SWEEP_SECONDS
                     await self._sweep(parts, thorough)
@@ -133,7 +163,7 @@ class Worker:
 
     async def _sweep(self, parts: Parts, thorough: bool) -> None:
         """Orphans come first, then what is due, then what is ready, in about the order of arrival."""
-        now, names = time.monotonic(), list(self._agents)
+        now, names = time.monotonic(), self._names
         self._resting = {session: until for session, until in self._resting.items() if until > now}
         most = 2 * self._concurrency + len(self._resting)
 
@@ -166,7 +196,7 @@ class Worker:
             self._offer(session)
 
     def _hear(self, _: int | None) -> None:
-        if not (self._queues and all(queue.connected for queue in self._queues)):
+        if not (self._queues and all(queue.connected for queue, _ in self._queues.values())):
             self._wake.set()
 
     async def _room(self) -> int:
@@ -197,7 +227,7 @@ class Worker:
             now: datetime | None = datetime.now(UTC)
             while self._is_open:
                 run = await self._ready_run(session, now)
-                if run is None or run.agent not in self._agents or not self._is_open:
+                if run is None or not self._is_open or (agent := self._agents.get(run.agent)) is None:
                     return
                 # A run that has crashed twice goes alone among its kind, so that only the culprit crashes a third time.
                 if run.owner and run.crashes:
@@ -205,8 +235,9 @@ class Worker:
                         self._resting[session] = time.monotonic() + _SWEEP_SECONDS / 2
                         return
                     self._suspect = session
+                self._working[session] = agent
                 try:
-                    await self._agents[run.agent]._work_on(session, run.id)
+                    await agent._work_on(session, run.id)
                 except (RunSuspended, AgentError) as error:
                     if error.costs is None and self._is_open:  # Otherwise it is the run's outcome, and in the log.
                         raise
@@ -217,6 +248,7 @@ class Worker:
         finally:
             self._suspect = None if self._suspect == session else self._suspect
             del self._tasks[session]
+            self._working.pop(session, None)
             self._freed.set()
             if self._backlog:
                 self._wake.set()
@@ -224,7 +256,7 @@ class Worker:
     async def _hand_over(self, parts: Parts) -> None:
         deadline = time.monotonic() + self._grace
         while self._tasks:
-            parts.engine.hand_over([agent._blueprint for agent in self._agents.values()], time.monotonic() >= deadline)
+            parts.engine.hand_over([agent._made for agent in {*self._working.values()}], time.monotonic() >= deadline)
             if time.monotonic() >= deadline + _LAST_SECONDS:  # The store is away. Leases will hand the runs over.
                 for task in self._tasks.values():
                     task.cancel()
@@ -232,9 +264,13 @@ class Worker:
 
     async def _show_presence(self, parts: Parts) -> None:
         while True:
+            self._renamed.clear()
             with suppress(AgentError):
-                await parts.store.renew_lease(self._name, 15)
-            await asyncio.sleep(5)
+                if self._lease != (lease := f"{self._id} {','.join(self._names):.500}") and self._lease:
+                    await parts.store.renew_lease(self._lease, 0)
+                self._lease = lease
+                await parts.store.renew_lease(lease, 15)
+            await self._renamed.wait(5)
 
 
 def _report_death(task: asyncio.Task[None]) -> None:

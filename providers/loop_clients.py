@@ -8,8 +8,12 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Hashable
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import httpx2
+
+from annalis.kernel.signals import call_on
+from annalis.providers.model import ChatModel, sender
 
 MOST_ACCOUNTS = 128
 
@@ -23,9 +27,12 @@ class _Pool(NamedTuple):
     lifetime: AsyncGenerator[None, None]
     clients: dict[Hashable, Any]
     """By account, with the most recently used last."""
+    users: WeakKeyDictionary[ChatModel, Hashable]
+    """The providers that have used it, with their accounts."""
 
 
 _pools: dict[tuple[asyncio.AbstractEventLoop, type], _Pool] = {}
+_releasing: set[asyncio.Task[None]] = set()
 
 
 async def loop_client(
@@ -45,11 +52,33 @@ async def loop_client(
                 finally:
                     del _pools[key]
 
-        _pools[key] = _Pool(http, lifetime(), {})
+        _pools[key] = _Pool(http, lifetime(), {}, WeakKeyDictionary())
         await anext(_pools[key].lifetime)
     pool = _pools[key]
     client: _Client = pool.clients.pop(account, None) or create(pool.http)
-    pool.clients[account] = client
+    pool.clients[account], pool.users[sender.get()] = client, account
     if len(pool.clients) > MOST_ACCOUNTS:
         del pool.clients[next(iter(pool.clients))]
     return client
+
+
+async def release(user: ChatModel) -> None:
+    """Forget the clients that only `user` has, and close the connections likewise. Other loops do so in their time."""
+
+    async def leave(key: tuple[asyncio.AbstractEventLoop, type]) -> None:
+        if not (pool := _pools.get(key)) or user not in pool.users:
+            return
+        if (account := pool.users.pop(user)) not in list(pool.users.values()):
+            pool.clients.pop(account, None)
+        if not pool.users:
+            await pool.lifetime.aclose()
+
+    def leave_soon(key: tuple[asyncio.AbstractEventLoop, type]) -> None:
+        _releasing.add(task := asyncio.create_task(leave(key)))
+        task.add_done_callback(_releasing.discard)
+
+    for key in _pools.copy():
+        if key[0] is asyncio.get_running_loop():
+            await leave(key)
+        else:
+            call_on(key[0], leave_soon, key)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib import import_module
@@ -19,6 +20,9 @@ from annalis.providers.media import media_of, stand_in
 from annalis.providers.settings import ModelSettings
 
 _imported: set[str] = set()
+
+sender: ContextVar["ChatModel"] = ContextVar("sender")
+"""Whose request is being made, so that shared connections know their users."""
 
 
 class Dialect(Protocol):
@@ -77,6 +81,13 @@ class ChatModel:
     def check(self, tools: Sequence[ToolWire], response_format: ResponseFormatWire | None) -> None:
         self._dialect.check(tools, response_format)
 
+    async def release(self) -> None:
+        """Close its connections, unless another provider shares them. Using it again opens new ones."""
+        if self._dialect.transport in _imported:
+            from annalis.providers.loop_clients import release
+
+            await release(self)
+
     async def complete(self, options: CompleteOptions, /) -> ModelCompletion:
         """In a run, one request. Called directly it retries by itself, and is recorded if a tool or hook calls it."""
         if options.managed:
@@ -127,11 +138,14 @@ class ChatModel:
             latest = usage or latest
             options.on_usage(usage, evidence)
 
+        before = sender.set(self)
         try:
             return await self._dialect.send(replace(options, on_usage=observe))
         except ModelError as error:
             error.usage = latest
             raise
+        finally:
+            sender.reset(before)
 
 
 def _with_only(kinds: Sequence[str], message: ChatMessage) -> ChatMessage:

@@ -12,10 +12,11 @@ from typing import Any, Self, TypeVar
 
 from fastapi import HTTPException, Request
 
-from annalis import Agent, AgentError, ErrorCode, InvalidInput, RunSuspended, Runtime, Worker, default_runtime
+from annalis import AgentError, ErrorCode, InvalidInput, RunSuspended, Runtime, Worker
 from annalis.kernel.arguments import names_of
 from annalis.kernel.ids import Stream
 from annalis.kernel.stores.port import refuse_if_read_only
+from annalis.roster import Agents, Roster
 from annalis.services.api.application import application
 from annalis.services.api.gate import Authenticate, Limits
 from annalis.services.api.hub import Hub
@@ -36,7 +37,7 @@ class Service:
 
     def __init__(
         self,
-        agents: Agent | Sequence[Agent] = (),
+        agents: Agents = (),
         *,
         runtime: Runtime | None = None,
         token: str | None = None,
@@ -46,13 +47,10 @@ class Service:
         concurrency: int = 100,
         grace_seconds: float = 30,
     ) -> None:
-        listed = list(agents) if isinstance(agents, Sequence) else [agents]
-        self._new_worker = partial(Worker, listed, concurrency=concurrency, grace_seconds=grace_seconds)
-        self._worker, self._grace = self._new_worker() if listed else None, grace_seconds
-        self.agents = {agent.name: agent for agent in listed}
-        self.runtime = runtime or (listed[0].runtime if listed else default_runtime())
-        if listed and listed[0].runtime is not self.runtime:
-            raise InvalidInput("A service and its agents must have the same runtime.")
+        self.agents = agents if isinstance(agents, Roster) else Roster(agents, runtime)
+        self.runtime = self.agents.runtime
+        self._new_worker = partial(Worker, self.agents, concurrency=concurrency, grace_seconds=grace_seconds)
+        self._worker, self._grace = self._new_worker() if self.agents.may_serve else None, grace_seconds
         if not isinstance(limits, Limits | None):
             raise InvalidInput(f"limits must be a Limits, not {limits!r:.80}.")
         if authenticate is not None and (token or not callable(authenticate)):

@@ -33,8 +33,8 @@ def worker(
 
     async def serve() -> None:
         on_stop(serving.stop)
-        async with agents[0].runtime:
-            note(f"Working for {', '.join(agent.name for agent in agents)}.")
+        async with agents.runtime:
+            note(f"Working for {', '.join(agents) or 'no agent yet'}.")
             await serving.run()
 
     asyncio.run(serve())

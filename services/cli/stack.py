@@ -10,8 +10,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from annalis import Agent, AgentError, ErrorCode, InvalidInput, Runtime, Worker, default_runtime
+from annalis import AgentError, ErrorCode, InvalidInput, Runtime, Worker, default_runtime
 from annalis.kernel.stores import DEFAULT_PATH
+from annalis.roster import Roster
 from annalis.services.cli.apps import UserApp
 from annalis.services.cli.output import note, say
 from annalis.services.cli.serving import on_stop
@@ -20,7 +21,7 @@ from annalis.services.nats_process import NatsProcess, nats_program
 
 
 def up(
-    app: Annotated[str | None, Parameter(help="module:attribute or file.py:attribute: agents to work for.")] = None,
+    app: Annotated[str | None, Parameter(help="module[:attribute] or file.py[:attribute]: agents to work for.")] = None,
     /,
     *,
     port: Annotated[int | None, Parameter(help="Of the private NATS server. Default: a free one.")] = None,
@@ -38,7 +39,7 @@ def up(
         if server := None if described.bus else stack.enter_context(_private_nats(target, port)):
             target = replace(target, nats=server.url)
         target.export()
-        agents = list(dict.fromkeys(UserApp.load(app, target).agents.values())) if app else []
+        agents = Roster(UserApp.load(app, target).source) if app else None
         asyncio.run(_serve(default_runtime(), agents, server))
         if server and server.has_ended:
             raise AgentError(
@@ -75,9 +76,9 @@ def _private_nats(target: Target, port: int | None) -> Iterator[NatsProcess]:
             server.stop()
 
 
-async def _serve(runtime: Runtime, agents: list[Agent], server: NatsProcess | None) -> None:
-    worker = Worker(agents) if agents else None
-    theirs = agents[0].runtime if agents else runtime  # It may have projections of its own.
+async def _serve(runtime: Runtime, agents: Roster | None, server: NatsProcess | None) -> None:
+    worker = None if agents is None else Worker(agents)
+    theirs = runtime if agents is None else agents.runtime  # It may have projections of its own.
     if theirs.store_url != runtime.store_url:
         raise InvalidInput(f"The agents have their own runtime, on {theirs.store_url}. Name that with --store.")
     stopped = asyncio.Event()
@@ -87,7 +88,7 @@ async def _serve(runtime: Runtime, agents: list[Agent], server: NatsProcess | No
         await runtime.drain(erasing_seconds=0)
         say(f"export ANNALIS_STORE={shlex.quote(runtime.store_url)}")
         say(f"export ANNALIS_NATS={shlex.quote(str(runtime.bus))}")
-        working = f", and working for {', '.join(agent.name for agent in agents)}" if agents else ""
+        working = "" if agents is None else f", and working for {', '.join(agents) or 'no agent yet'}"
         note(f"Relaying and projecting{working}. Ctrl-C stops it.")
         helpers = [asyncio.create_task(job) for job in (theirs.projections.follow(), _outlive(server, stop))]
         try:

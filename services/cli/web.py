@@ -10,8 +10,9 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from annalis import AgentError, ErrorCode, InvalidInput
+from annalis import AgentError, ErrorCode, InvalidInput, Registry
 from annalis.kernel.errors import describe
+from annalis.roster import Roster
 from annalis.services.cli.ages import age_of
 from annalis.services.cli.apps import UserApp
 from annalis.services.cli.output import Json, note, report, say
@@ -22,7 +23,9 @@ _LINGER_SECONDS = 5
 
 
 def serve(
-    app: Annotated[str | None, Parameter(help="module:attribute or file.py:attribute: the agents to serve.")] = None,
+    app: Annotated[
+        str | None, Parameter(help="module[:attribute] or file.py[:attribute]: the agents to serve.")
+    ] = None,
     /,
     *,
     port: int = 8000,
@@ -59,12 +62,12 @@ def serve(
     if read_only and app:
         raise InvalidInput("Agents write to the store, so --read-only cannot go with APP.")
     target.export()
-    agents = UserApp.load(app, target).served() if app else []
-    runtime = agents[0].runtime if agents else target.runtime(read_only)
+    gc.freeze()  # A full collection would go through all that was imported, while every stream waits.
+    loaded = UserApp.load(app, target) if app else None
+    agents = loaded.served() if loaded else Roster((), target.runtime(read_only))
+    runtime = agents.runtime
     token = (given := os.getenv("ANNALIS_TOKEN")) or secrets.token_urlsafe(32)
-    service = Service(
-        agents, runtime=runtime, token=token, origins=origin or (), concurrency=concurrency, grace_seconds=grace
-    )
+    service = Service(agents, token=token, origins=origin or (), concurrency=concurrency, grace_seconds=grace)
     config = uvicorn.Config(
         service.app,
         http=guarded(service.limits),
@@ -90,7 +93,8 @@ def serve(
             shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
             say(f"http://{shown}:{listener.getsockname()[1]}/" + ("" if given else f"#token={token}"))
             note(f"Serving {', '.join(service.agents) or 'the log'}. Ctrl-C stops it.")
-            gc.freeze()  # A full collection would go through all that was imported, while every stream waits.
+            if not (loaded and isinstance(loaded.source, Registry)):  # A frozen agent in a cycle would never leave it.
+                gc.freeze()
             await server.serve([listener])
 
     server = Server(config)

@@ -147,7 +147,7 @@ async def test_a_wait_that_runs_out_leaves_the_request_open(runtime):
 
 @pytest.mark.parametrize(
     ("how", "status"),
-    [("task", "cancelled"), ("deadline", "failed"), ("agent", "suspended"), ("runtime", "suspended")],
+    [("task", "cancelled"), ("deadline", "failed"), ("runtime", "suspended")],
 )
 async def test_what_ends_a_wait(runtime, elsewhere, how, status):
     agent = gated(runtime, [], approval=ApprovalOptions(wait=60))
@@ -156,7 +156,7 @@ async def test_what_ends_a_wait(runtime, elsewhere, how, status):
     if how == "task":
         run.cancel()
     elif how != "deadline":
-        await (agent if how == "agent" else runtime).close()
+        await runtime.close()
     [error] = await asyncio.gather(run, return_exceptions=True)
     assert isinstance(error, HitlInterrupt) == (status == "suspended")
     assert [run.status for run in await elsewhere.runs.list()] == [status]

@@ -180,7 +180,7 @@ async def test_the_work_queue_wakes_a_worker_that_does_not_sweep(store_url, nats
     monkeypatch.setattr(worker_module, "_SWEEP_SECONDS", 600)
     names = {"nats_stream": (name := mint("work")), "nats_prefix": name}
     async with Runtime(store_url, nats_url, **names) as runtime, Worker(clerk(runtime)) as worker:
-        while not (worker._queues and worker._queues[0].connected):
+        while not (worker._queues and worker._queues["clerk"][0].connected):
             await asyncio.sleep(0.01)
         monkeypatch.setattr(worker, "_sweep", lambda *_: asyncio.sleep(0))
         await asyncio.sleep(0.1)

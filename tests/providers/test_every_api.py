@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import json
 import weakref
@@ -203,3 +204,21 @@ async def test_accounts_share_a_connection_but_no_key_or_cookie_and_are_forgotte
         assert headers.get("x-goog-api-key", headers.get("authorization")).endswith(f"tenant-{tenant}")
     gc.collect()
     assert (len({request.client_port for request in server.requests}), len(clients)) == (1, 2)
+
+
+async def test_closing_an_agent_closes_only_connections_that_nobody_else_uses(server, api, runtime, monkeypatch):
+    monkeypatch.setattr("annalis.providers.factory.init_chat_model", lambda spec: api.model(api_key=spec))
+    given = api.model(api_key="given")
+    agents = [Agent(model=model, runtime=runtime) for model in ("first", "second", given)]
+    server.will(*[api.reply("Hello")] * 5)
+    for agent in agents:
+        await agent.run("x")
+    (pool,) = [pool for (loop, _), pool in loop_clients._pools.items() if loop is asyncio.get_running_loop()]
+    await agents[0].close()
+    await agents[2].close()
+    assert len(pool.clients) == 2 and (await given.complete(ask())).text == "Hello"
+    assert len({request.client_port for request in server.requests}) == 1
+    await given.release()
+    await agents[1].close()
+    assert await asyncio.to_thread(server.disconnected.acquire, timeout=10) and pool.http.is_closed
+    assert (await given.complete(ask())).text == "Hello"
