@@ -11,6 +11,9 @@ from annalis.cost_options import CostOptions, ModelPrice, TokenBudgets
 from annalis.erasing import ErasureReport
 from annalis.handoff import Handoff, HandoffTarget
 from annalis.import_report import ImportReport
+from annalis.jobs.records import JobInfo
+from annalis.jobs.tools import define_async_tool, polling_tool
+from annalis.jobs.work import JobContext
 from annalis.kernel.accounting.catalog import Adjustment, Band, PriceRule, PricingCatalog, Rate, Rounding
 from annalis.kernel.accounting.limits import Budget, Limit, Period
 from annalis.kernel.accounting.report import CostReport
@@ -204,6 +207,8 @@ __all__ = [
     "HybridConversationManager",
     "ImportReport",
     "InvalidInput",
+    "JobContext",
+    "JobInfo",
     "Limit",
     "MediaBlock",
     "MessageEvent",
@@ -290,6 +295,7 @@ __all__ = [
     "context_editing_middleware",
     "create_sub_agent_middleware",
     "default_runtime",
+    "define_async_tool",
     "define_tool",
     "get_communication_capabilities",
     "google",
@@ -305,6 +311,7 @@ __all__ = [
     "parameters_schema",
     "pii_redact",
     "policy_filter",
+    "polling_tool",
     "provider_strategy",
     "reflection",
     "registry",

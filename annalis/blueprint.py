@@ -6,6 +6,7 @@ from typing import Any, Literal, cast, get_args
 
 from annalis.cost_options import CostOptions, TokenBudgets, accounting_of
 from annalis.handoff import Handoff
+from annalis.jobs.tools import POLL, AsyncTool, polling_tool
 from annalis.kernel.agent_state import AgentState
 from annalis.kernel.arguments import chosen, counted, duration
 from annalis.kernel.capabilities import capabilities_of
@@ -144,6 +145,9 @@ def _tools(options: AgentOptions, chain: Chain) -> dict[str, Tool]:
             raise InvalidInput(f"{tool!r:.80} is not a tool. Decorate it with @tool, or use define_tool.")
         if (first := tools.setdefault(tool.name, tool)) is not tool and {first.kind, tool.kind} != {"plain"}:
             raise InvalidInput(f"A sub-agent or a handoff is named {tool.name!r}, and so is another tool.")
+    starts_jobs = any(isinstance(tool, AsyncTool) for tool in tools.values())
+    if starts_jobs and tools.setdefault(POLL, polling_tool()) is not polling_tool():
+        raise InvalidInput(f"Long-running tools are polled with {POLL!r}, and another tool has that name.")
     return tools
 
 

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from annalis.erasing import Eraser, ErasureReport, heirs, names_of
 from annalis.history import forks_write
+from annalis.jobs.records import sessions_with_open_jobs
 from annalis.kernel.core.interventions import calls_in_doubt
 from annalis.kernel.errors import UNREADABLE, AgentError
 from annalis.kernel.events import SessionErased
@@ -57,11 +58,12 @@ async def prune(parts: Parts, cutoff: datetime, tenant_id: Tenants, actor: str, 
 
 
 async def _unfinished(parts: Parts, among: dict[Stream, int]) -> set[Stream]:
-    """The sessions with an open run or an unknown outcome, whose arguments someone has yet to see."""
+    """The sessions with an open run or job, or an unknown outcome, whose arguments someone has yet to see."""
     select, query = "SELECT DISTINCT tenant_id, session_id", parts.projector.query
     found = {
         Stream(tenant, "session", id_) for tenant, id_ in await query(RunList, f"{select} FROM {{table}} WHERE {OPEN}")
     }
+    found |= {Stream(tenant, "session", id_) for tenant, id_ in await sessions_with_open_jobs(parts)}
     for tenant, id_, own in await query(UncertainCalls, f"{select}, stream FROM {{table}} WHERE status='pending'"):
         stream = Stream(tenant, "session", id_)
         try:

@@ -13,6 +13,7 @@ from annalis.bus.address import ENVIRONMENT, BusAddress, bus_address
 from annalis.costs import Costs
 from annalis.import_report import ImportReport
 from annalis.intake import Redact, adding, redactors_of
+from annalis.jobs.desk import Jobs
 from annalis.kernel.actors import actor_or_user
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.feed import Selection, feed
@@ -69,6 +70,7 @@ class Runtime:
         self.sessions = Sessions(self._parts)
         self.runs = Runs(self._parts)
         self.approvals = Approvals(self._parts)
+        self.jobs = Jobs(self._parts)
         self.costs = Costs(self._parts)
         self.projections = Projections(self._parts)
         self.budgets = Budgets(self._parts)

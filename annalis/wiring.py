@@ -21,6 +21,7 @@ from annalis.kernel.stores.port import Store
 from annalis.projections.budgets import BudgetedTenants
 from annalis.projections.custom import refuse_unaware
 from annalis.projections.inbox import ApprovalInbox, UncertainCalls
+from annalis.projections.jobs import JobList
 from annalis.projections.ledger import Ledger
 from annalis.projections.ledger_queries import LedgerReader
 from annalis.projections.projection import Projection
@@ -40,6 +41,7 @@ PROJECTIONS = (
     Ledger(),
     BudgetedTenants(),
     Work(),
+    JobList(),
 )
 
 _PATIENCE_SECONDS = 2

@@ -30,6 +30,7 @@ AccountingStage = Literal["pricing", "ledger"]
 PolicyAction = Literal["allow", "ask", "deny"]
 Stage = Literal["input", "output", "result"]
 CompactionReason = Literal["limit", "overflow"]
+JobDoubt = Literal["stopped", "timeout", "raised"]
 Resolution = Literal["done", "failed", "retry"]
 PauseReason = Literal[
     "approval",
@@ -69,7 +70,17 @@ CONTROL_FAMILIES = frozenset(
 )
 """Types that start with one of these steer a run: a release that cannot read one must not drive that session."""
 
-RESERVED_FAMILIES = CONTROL_FAMILIES | {"message", "usage", "cost", "budget", "accounting", "memory", "log", "annalis"}
+RESERVED_FAMILIES = CONTROL_FAMILIES | {
+    "message",
+    "usage",
+    "cost",
+    "budget",
+    "accounting",
+    "memory",
+    "job",
+    "log",
+    "annalis",
+}
 """Users' own event types start with anything else."""
 
 
@@ -666,6 +677,54 @@ class ToolReturned(EventData):
     call_id: str
     failed: bool = False
     output: Content[Value] = None
+
+
+class JobStarted(EventData):
+    """A long-running tool is about to work beside the run. `digest` is of its name and arguments."""
+
+    type = "job.started"
+    handle: str
+    idempotency_key: str
+    agent: str
+    tool: str
+    repeatable: bool = False
+    digest: str
+    owner: str
+    expires_at: datetime | None = None
+
+
+class JobDeferred(EventData):
+    """The tool has started its work elsewhere, so the job no longer depends on its process."""
+
+    type = "job.deferred"
+    handle: str
+
+
+class JobCompleted(EventData):
+    """A job has its result, or `content` if that is blocks. It is from the event's actor, or else from the tool."""
+
+    type = "job.completed"
+    handle: str
+    result: Content[Value] = None
+    content: Content[MessageContent | None] = None
+    artifact: Content[Value] = None
+
+
+class JobFailed(EventData):
+    """A job ended without a result. The model reads `message` when it polls."""
+
+    type = "job.failed"
+    handle: str
+    message: Content[str] = ""
+
+
+class JobLeftUncertain(EventData):
+    """A job may or may not have taken effect. It can still be completed or failed."""
+
+    type = "job.uncertain"
+    handle: str
+    reason: JobDoubt
+    message: Content[str] = ""
 
 
 class ApprovalRequested(EventData):

@@ -108,6 +108,7 @@ class Teller:
         for teller in (self._of_runs, self._of_attempts, self._of_replies, self._of_calls, self._of_decisions):
             yield from teller(event)
         yield from self._of_programs(event)
+        yield from self._of_jobs(event)
         yield from self._of_session(event)
 
     def awaited(self, run_id: str | None) -> list[str]:
@@ -269,6 +270,23 @@ class Teller:
                 yield _line(event, "signal", text, verdict="signalled")
             case ev.RunProduced():
                 yield _line(event, "produced", _text(event, data.value))
+
+    def _of_jobs(self, event: Event) -> Iterator[Line]:
+        match data := event.data:
+            case ev.JobStarted():
+                self._tools[data.handle] = f"{data.tool} ({data.handle})"
+                yield _line(event, "job", f"{self._tool(data.handle)} started")
+            case ev.JobDeferred():
+                yield _line(event, "job", f"{self._tool(data.handle)} waits for a result from elsewhere")
+            case ev.JobCompleted():
+                label = f"{self._tool(data.handle)} done{_by(event)}:"
+                yield _said(event, "job", label, data.content or as_text(data.result))
+            case ev.JobFailed():
+                text = f"{self._tool(data.handle)} failed{_by(event)}. {_text(event, data.message)}"
+                yield _line(event, "job", text, failed=True)
+            case ev.JobLeftUncertain():
+                text = f"{self._tool(data.handle)} may or may not have taken effect ({data.reason})"
+                yield _line(event, "unknown", f"{text} {_text(event, data.message)}", failed=True)
 
     def _of_decisions(self, event: Event) -> Iterator[Line]:
         match data := event.data:

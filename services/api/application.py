@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from annalis import AgentError
-from annalis.services.api import agui, events, inbox, runs, sessions, spending, story, upkeep
+from annalis.services.api import agui, events, inbox, jobs, runs, sessions, spending, story, upkeep
 from annalis.services.api.descriptions import describe_fields
 from annalis.services.api.gate import Authenticate, Gate
 from annalis.services.api.problems import MEDIA_TYPE, Problem, answer
@@ -29,6 +29,7 @@ _ROUTERS = (
     events.router,
     agui.router,
     inbox.router,
+    jobs.router,
     spending.router,
     upkeep.router,
 )

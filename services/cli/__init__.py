@@ -10,6 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 from annalis import AgentError, ErrorCode
 from annalis.services.cli import (
     decisions,
+    jobs,
     limits,
     listings,
     privacy,
@@ -48,6 +49,7 @@ budgets.command(limits.list_budgets, name="list")
 budgets.command(limits.set_budget, name="set")
 budgets.command(limits.remove)
 app.command(budgets)
+app.command(jobs.commands)
 for command in (
     *(running.demo, running.run, running.chat, running.resume),
     *(

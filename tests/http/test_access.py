@@ -2,7 +2,7 @@
 
 import json
 import re
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import product
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jwt
 import pytest
 
-from annalis import ALL_TENANTS, Agent, ModelCompletion, RunSuspended, Runtime, tool
+from annalis import ALL_TENANTS, Agent, ModelCompletion, RunSuspended, Runtime, define_async_tool, tool
 from annalis.middleware.pii import pii_redact
 from annalis.services.api import Limits, Principal, Tokens
 from tests.http.serving import SECRET, answer, serving, streamed, token
@@ -61,6 +61,10 @@ RULES = {
     "POST /v1/approvals/{approval_id}/deny": Rule("approver"),
     "GET /v1/uncertain-calls": Rule("approver auditor"),
     "POST /v1/uncertain-calls/{call_id}/reconcile": Rule("approver", body={"outcome": "failed"}),
+    "GET /v1/jobs": Rule("approver auditor"),
+    "GET /v1/jobs/{handle}": Rule("approver auditor"),
+    "POST /v1/jobs/{handle}/complete": Rule("approver", body={"result": 1}),
+    "POST /v1/jobs/{handle}/fail": Rule("approver"),
     "GET /v1/costs": Rule("auditor", query="session_id={session_id}&group_by=user"),
     "GET /v1/charges": Rule("auditor", query="run_id={run_id}"),
     "GET /v1/budgets": Rule("auditor", "tenant"),
@@ -71,7 +75,7 @@ RULES = {
 }
 CREATING = {"POST /v1/runs", "POST /v1/agui/{agent}", "POST /v1/sessions/{session_id}/messages"}
 """With a session id that is free, they make that session."""
-ABSENT = {name: f"absent-{name}" for name in ("session_id", "run_id", "approval_id", "call_id", "user_id")}
+ABSENT = {name: f"absent-{name}" for name in ("session_id", "run_id", "approval_id", "call_id", "user_id", "handle")}
 
 
 @tool(requires_approval=True)
@@ -109,9 +113,15 @@ async def ids_of_ann(runtime):
         with suppress(RunSuspended):
             agent = agent_of(runtime, "plain", call(name, card="SECRET card"), "done")
             await agent.run("SECRET input", session_id=f"ann-{name}", user_id="ann", tenant_id="acme")
+    later = define_async_tool(name="later", description="", schema=look.schema, execute=lambda _, ctx: ctx.defer())
+    agent = Agent(model=Model(call("later", card="SECRET card"), "done"), tools=[later], runtime=runtime)
+    await agent.run("SECRET input", session_id="ann-later", user_id="ann", tenant_id="acme")
+    async with aclosing(runtime.events(types="job.deferred", follow=True, tenant_id="acme")) as deferred:
+        await anext(deferred)
+    (job,) = await runtime.jobs.list(tenant_id="acme")
     (approval,) = await runtime.approvals.list_pending(tenant_id="acme")
     (doubt,) = await runtime.runs.list_uncertain(tenant_id="acme")
-    found = ("ann-refund", approval.run_id, approval.id, doubt.id, "ann")
+    found = ("ann-refund", approval.run_id, approval.id, doubt.id, "ann", job.id)
     return dict(zip(ABSENT, found, strict=True))
 
 
