@@ -1,4 +1,4 @@
-"""Commands from other services, over NATS. Each is answered after its commit, and is safe to repeat."""
+"""Commands from other services, over NATS. Each is answered after its commit. All but a signal are safe to repeat."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -61,6 +61,7 @@ class _Commands:
             requests.Submit: self._submit,
             requests.Approve: self._approve,
             requests.Deny: self._deny,
+            requests.SendSignal: self._signal,
             requests.Cancel: self._cancel,
             requests.Append: self._append,
             requests.ReportUsage: self._report_usage,
@@ -77,6 +78,9 @@ class _Commands:
 
     async def _deny(self, request: requests.Deny, tenant_id: str) -> None:
         await self._runtime.approvals.deny(**dict(request), tenant_id=tenant_id)
+
+    async def _signal(self, request: requests.SendSignal, tenant_id: str) -> None:
+        await self._runtime.runs.signal(**dict(request), tenant_id=tenant_id)
 
     async def _cancel(self, request: requests.Cancel, tenant_id: str) -> requests.Cancelled:
         return requests.Cancelled(was_open=await self._runtime.runs.cancel(**dict(request), tenant_id=tenant_id))

@@ -73,6 +73,7 @@ class Bus:
         *,
         types: str | Iterable[str] | None = None,
         session_id: str | None = None,
+        run_id: str | None = None,
         tenant_id: Tenants = DEFAULT_TENANT,
         after: Start = 0,
         max_attempts: int | None = 5,
@@ -85,7 +86,7 @@ class Bus:
 
         A failed event is tried again after each pause of `backoff`, whose last repeats, and then is a dead letter.
         """
-        interest, start = Interest.of(tenant_id, session_id, types), checked_start("after", after)
+        interest, start = Interest.of(tenant_id, session_id, types, run_id), checked_start("after", after)
         terms = Terms(
             checked_name(name), interest, start, max_attempts, backoff, concurrency, lease_seconds, timeout_seconds
         )
@@ -95,12 +96,13 @@ class Bus:
         self,
         session_id: str | None = None,
         *,
+        run_id: str | None = None,
         types: str | Iterable[str] | None = None,
         after: Start = 0,
         tenant_id: Tenants = DEFAULT_TENANT,
     ) -> AsyncGenerator[Event, None]:
         """The events that pass the filter, once each and in commit order, and then new ones. It stores nothing."""
-        interest, start = Interest.of(tenant_id, session_id, types), checked_start("after", after)
+        interest, start = Interest.of(tenant_id, session_id, types, run_id), checked_start("after", after)
         log, cursor = await self._dial.insist(lambda line: find_start(line, interest, start), Outage(_READER))
         async with aclosing(self._events(interest, log, cursor)) as events:
             async for event in events:
@@ -164,6 +166,12 @@ class Bus:
     ) -> None:
         """Refuse a call. The model reads `reason`."""
         await self._ask(requests.Deny.of(approval_id=approval_id, reason=reason, actor=actor), tenant_id)
+
+    async def signal(
+        self, run_id: str, name: str, data: Any = None, *, actor: str = "nats", tenant_id: str = DEFAULT_TENANT
+    ) -> None:
+        """Send a signal to the workflows of a run's tree. It is sent once, since a copy would count as another."""
+        await self._ask(requests.SendSignal.of(run_id=run_id, name=name, data=data, actor=actor), tenant_id)
 
     async def cancel(
         self, run_id: str, *, reason: str = "", actor: str = "nats", tenant_id: str = DEFAULT_TENANT
@@ -236,17 +244,18 @@ class Bus:
                             break
 
     async def _ask(self, request: requests.Request, tenant_id: str, hint: str = _COMMANDS_OFF) -> dict[str, Any]:
-        """Every request is safe to repeat. If this raises a retryable error, a command may still have been done."""
+        """If this raises a retryable error, a command may still have been done."""
         subject = self.address.request_subject(tenant_token(checked_id("tenant_id", tenant_id)), request.operation)
         body, deadline = request.body(), time.monotonic() + self._timeout
         while True:
             try:
-                seconds = min(RELAY_SECONDS, max(deadline - time.monotonic(), PAUSE_SECONDS))
+                seconds = max(deadline - time.monotonic(), PAUSE_SECONDS)
+                seconds = min(RELAY_SECONDS, seconds) if request.repeatable else seconds
                 reply = await (await self._dial()).request(subject, body, trace_headers(), seconds=seconds, hint=hint)
                 return dict(json.loads(reply))
             except AgentError as error:
                 passing = error.retryable and error.code in (ErrorCode.BUS_UNAVAILABLE, ErrorCode.STORE_UNAVAILABLE)
-                if not passing or time.monotonic() + PAUSE_SECONDS > deadline:
+                if not (passing and request.repeatable) or time.monotonic() + PAUSE_SECONDS > deadline:
                     raise
             await asyncio.sleep(PAUSE_SECONDS)
 

@@ -7,9 +7,11 @@ from itertools import takewhile
 
 from annalis.bus.address import tenant_token, type_tokens
 from annalis.bus.cloudevent import Received
-from annalis.kernel.errors import InvalidInput
+from annalis.kernel.errors import AgentError, InvalidInput
 from annalis.kernel.feed import Selection
 from annalis.kernel.ids import ALL_TENANTS, Tenants, encode_token
+from annalis.kernel.log.reading import decode_facts
+from annalis.kernel.log.record import Row
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,8 +23,11 @@ class Interest:
     selection: Selection
 
     @classmethod
-    def of(cls, tenant_id: Tenants, session_id: str | None, types: str | Iterable[str] | None) -> "Interest":
-        selection = Selection.of(tenant_id, session_id, types=types)
+    def of(
+        cls, tenant_id: Tenants, session_id: str | None, types: str | Iterable[str] | None, run_id: str | None = None
+    ) -> "Interest":
+        """A `run_id` selects that run and all below it."""
+        selection = Selection.of(tenant_id, session_id, run_id, types)
         if selection.types is not None and not 0 < len(selection.types) <= 100:
             raise InvalidInput("Give from 1 to 100 types, or None for all.")
         return cls(tenant_id, session_id, selection)
@@ -49,13 +54,23 @@ class Interest:
 
     def sift(self, events: list[Received]) -> list[Received]:
         rows = self.selection.sift([event.row for event in events])
+        if self.selection.run_id:
+            rows = list(filter(self._is_of_the_run, rows))
         if len(rows) == len(events):
             return events
         kept = set(map(id, rows))
         return [event for event in events if id(event.row) in kept]
 
     def __str__(self) -> str:
-        return f"session {self.session_id!r}, types {self.selection.types and sorted(set(self.selection.types))}"
+        run = f", run {self.selection.run_id!r}" if self.selection.run_id else ""
+        return f"session {self.session_id!r}, types {self.selection.types and sorted(set(self.selection.types))}{run}"
+
+    def _is_of_the_run(self, row: Row) -> bool:
+        """A damaged event that names the run is passed on, for its reader to report."""
+        try:
+            return self.selection.passes(decode_facts(row))
+        except AgentError:
+            return True
 
     @property
     def _one_type(self) -> str | None:

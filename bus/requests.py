@@ -31,6 +31,7 @@ class Failure(BaseModel):
 class Request(Frozen):
     operation: ClassVar[str]
     reply: ClassVar[type[BaseModel] | None] = None
+    repeatable: ClassVar[bool] = True
 
     @classmethod
     def of(cls, **fields: Any) -> Self:
@@ -150,6 +151,17 @@ class Deny(Command):
     reason: str = ""
 
 
+class SendSignal(Command):
+    """Send a signal to the workflows of a run's tree. Each request is one more signal, so do not repeat it blindly."""
+
+    operation = "command.signal"
+    reply = Done
+    repeatable = False
+    run_id: str
+    name: str
+    data: Value = None
+
+
 class Cancel(Command):
     """End a run, or ask its live driver to."""
 
@@ -184,4 +196,4 @@ class ReportUsage(Command):
 
 
 QUERIES: tuple[type[Request], ...] = (CatchUp, Content, Snapshot)
-COMMANDS: tuple[type[Request], ...] = (Submit, Approve, Deny, Cancel, Append, ReportUsage)
+COMMANDS: tuple[type[Request], ...] = (Submit, Approve, Deny, SendSignal, Cancel, Append, ReportUsage)

@@ -33,9 +33,11 @@ _ATTRIBUTES: Json = {
     "seq": _NUMBER | {"description": "Its place in that chain, from 1, without gaps."},
     "time": {"type": "string", "format": "date-time"},
     "version": {"type": "integer", "description": "The schema version, if it is above 1."},
-    **dict.fromkeys(
-        ("run", "parent", "root", "rootsession", "via", "actor", "traceparent", "salt", "digest", "hash"), _TEXT
-    ),
+    "parent": _TEXT | {"description": "In a child run: the run that started it."},
+    "root": _TEXT | {"description": "In a child run: the run at the top of its tree."},
+    "rootsession": _TEXT | {"description": "In a child run: the root's session."},
+    "via": _TEXT | {"description": "In a child run: any runs between the root and it, from the top, with spaces."},
+    **dict.fromkeys(("run", "actor", "traceparent", "salt", "digest", "hash"), _TEXT),
     "withheld": {"enum": ["content", "event"], "description": "What did not fit in the message."},
 }
 _STAND_INS = {

@@ -77,13 +77,16 @@ def _has_worker(agent: str, workers: Sequence[Finding]) -> bool:
 
 
 async def _stuck_runs(parts: Parts, tenant_id: Tenants, workers: Sequence[Finding]) -> list[Finding]:
-    """Runs that wait for an approval, an answer or a budget are not stuck: that is their ordinary course."""
+    """Runs that wait for an approval, an answer, a signal, a moment or a budget are not stuck.
+
+    A tree goes on from its root, which waits for whatever its children do, so only that is listed.
+    """
     clause, params = where(tenant_id)
     query, engine = parts.projector.query, parts.engine
     runs = await query(
         RunList,
         f"SELECT tenant_id, id, session_id, agent, status, detail, updated_at FROM {{table}} {clause}"
-        " AND status IN ('queued', 'running', 'suspended') ORDER BY position",
+        " AND status IN ('queued', 'running', 'suspended') AND parent_run_id IS NULL ORDER BY position",
         params,
     )
     rows = await query(Work, f"SELECT tenant_id, run_id, state, owner FROM {{table}} {clause}", params)

@@ -44,7 +44,7 @@ class Chat(Activity):
 
 @dataclass(slots=True)
 class Stretch(Activity):
-    """A run, for as long as one driver has it."""
+    """A run, for as long as one driver and one agent have it."""
 
     claimed: bool = False
     latest: int = 0

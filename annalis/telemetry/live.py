@@ -48,8 +48,9 @@ class LiveTrace:
     def committed(self, events: Sequence[tuple[str | None, object]], state: State) -> None:
         now = time.time_ns()
         for run_id, event in events:
-            if self._begun and run_id and isinstance(event, RunInput) and event.traceparent == self._traceparent:
-                self._spans.adopt(run_id, self._begun)
+            is_ours = isinstance(event, RunInput) and event.traceparent == self._traceparent
+            if self._begun and run_id and (is_ours or state.lineage):  # A child goes on under the call that has it now.
+                self._spans.adopt(run_id, self._begun, state)
                 self._begun = None
             self._take(run_id, event, state, now)
 

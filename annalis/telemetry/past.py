@@ -1,4 +1,4 @@
-"""A recorded session as one trace, with its recorded times."""
+"""A recorded session, with its child runs, as one trace, with its recorded times."""
 
 import asyncio
 from datetime import UTC, datetime, timedelta
@@ -9,12 +9,13 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExportResult
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
-from opentelemetry.trace import INVALID_SPAN, Span, format_trace_id
+from opentelemetry.trace import INVALID_SPAN, Span, Tracer, format_trace_id
 
 from annalis.history import no_session
 from annalis.kernel import otel
 from annalis.kernel.core.state import State
 from annalis.kernel.errors import InvalidInput
+from annalis.kernel.events import ToolStarted
 from annalis.kernel.exporting import span_exporters
 from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import DEFAULT_TENANT, Stream
@@ -27,6 +28,8 @@ from annalis.telemetry.spans import Spans
 
 _BATCH = 256
 _EPOCH = datetime.fromtimestamp(0, UTC)
+_Calls = list[tuple[int, Span]]
+"""Each start of a call: its position, and its span."""
 
 
 class Exported(NamedTuple):
@@ -55,25 +58,46 @@ async def export_trace(runtime: Runtime, session_id: str, *, tenant_id: str = DE
 async def _spans_of(store: Store, stream: Stream) -> tuple[ReadableSpan, ...]:
     provider = TracerProvider(ALWAYS_ON, shutdown_on_exit=False)
     provider.add_span_processor(SimpleSpanProcessor(ended := InMemorySpanExporter()))
-    tracer, latest = provider.get_tracer(otel.SCOPE), 0
-    root: Span = INVALID_SPAN
-    spans = Spans(tracer, stream, lambda traceparent: (root, otel.remote(traceparent)))
-    with_content, wiped = spans.with_content, await wiped_at(store, stream.key)
-
-    def take(entry: Entry, state: State) -> None:
-        nonlocal root, latest
-        at = (datetime.fromisoformat(entry.envelope["time"]) - _EPOCH) // timedelta(microseconds=1) * 1000
-        if root is INVALID_SPAN:
-            root = tracer.start_span("session", Context(), attributes=spans.session, start_time=at)
-        latest, spans.with_content = max(latest, at), with_content and entry.row.seq > wiped
-        spans.take(entry.run_id, entry.data, state, at)
-
-    await fold(store, stream.key, Folded.empty(stream.key), until=take)
-    if root is INVALID_SPAN:
+    tree = _Tree(store, provider.get_tracer(otel.SCOPE))
+    await tree.add(stream, [])
+    if tree.root is INVALID_SPAN:
         raise no_session(stream.id, stream.tenant)
-    for stretch in spans.open.values():
-        for part in stretch.parts.values():  # As far as the log knows, it is still under way and has not failed.
-            part.end = part.end or stretch.latest
-        spans.close(stretch, "running", stretch.latest)
-    root.end(latest)
+    tree.root.end(tree.latest)
     return ended.get_finished_spans()
+
+
+class _Tree:
+    def __init__(self, store: Store, tracer: Tracer) -> None:
+        self._store, self._tracer = store, tracer
+        self.root: Span = INVALID_SPAN
+        self.latest = 0
+
+    async def add(self, stream: Stream, calls: _Calls) -> None:
+        """A session and all below it. Each stretch of a child lies under the latest of the `calls` for it."""
+        position, children = 0, dict[str, _Calls]()
+
+        def place(traceparent: str | None) -> tuple[Span, Span]:
+            above = next((span for started, span in reversed(calls) if started < position), self.root)
+            return above, otel.remote(traceparent)
+
+        spans = Spans(self._tracer, stream, place)
+        with_content, wiped = spans.with_content, await wiped_at(self._store, stream.key)
+
+        def take(entry: Entry, state: State) -> None:
+            nonlocal position
+            at = (datetime.fromisoformat(entry.envelope["time"]) - _EPOCH) // timedelta(microseconds=1) * 1000
+            if self.root is INVALID_SPAN:
+                self.root = self._tracer.start_span("session", Context(), attributes=spans.session, start_time=at)
+            position, self.latest = entry.row.position, max(self.latest, at)
+            spans.with_content = with_content and entry.row.seq > wiped
+            spans.take(entry.run_id, event := entry.data, state, at)
+            if isinstance(event, ToolStarted) and event.child and (stretch := spans.open.get(entry.run_id or "")):
+                children.setdefault(event.child, []).append((position, stretch.parts[event.call_id].span))
+
+        await fold(self._store, stream.key, Folded.empty(stream.key), until=take)
+        for stretch in spans.open.values():
+            for part in stretch.parts.values():  # As far as the log knows, it is still under way and has not failed.
+                part.end = part.end or stretch.latest
+            spans.close(stretch, "running", stretch.latest)
+        for child, its_calls in children.items():
+            await self.add(stream._replace(id=child), its_calls)

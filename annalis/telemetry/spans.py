@@ -45,7 +45,10 @@ class Spans:
         )
         return Stretch(span, labels, at, latest=at)
 
-    def adopt(self, run_id: str, stretch: Stretch) -> None:
+    def adopt(self, run_id: str, stretch: Stretch, state: State) -> None:
+        if line := state.lineage:  # A whole tree is one conversation.
+            self.session["gen_ai.conversation.id"] = line.root_session_id
+            stretch.span.set_attributes(self.session | {"annalis.run.parent_id": line.runs[-2]})
         stretch.span.set_attribute("annalis.run.id", run_id)
         self.open[run_id] = stretch
 
@@ -56,7 +59,7 @@ class Spans:
         if stretch is None or (stretch.claimed and isinstance(event, ev.RunClaimed)):
             if not (isinstance(event, _OPENING) and (run := _run_in(state, run_id))):
                 return
-            stretch = self._take_up(run, at)
+            stretch = self._take_up(run, state, at)
         stretch.latest = at
         match event:
             case ev.RunInput() if self.with_content and event.input is not None:
@@ -81,6 +84,11 @@ class Spans:
                 self._call(run_id, event, state, at)
             case ev.ToolCompleted() | ev.ToolFailed() | ev.ToolLeftUncertain():
                 self._result(stretch, event, at)
+            case ev.ToolWaiting() if call := stretch.parts.pop(event.call_id, None):
+                call.span.set_attribute("annalis.tool.waits_for", event.reason)
+                self._end(call, at)
+            case ev.RunHandedOff():
+                self._hand_off(run_id, event.agent, state, at)
             case ev.ApprovalRequested():
                 about = {"gen_ai.tool.name": event.tool, "gen_ai.tool.call.id": event.call_id}
                 stretch.span.add_event(event.type, about | {"annalis.approval.id": event.approval_id}, at)
@@ -93,15 +101,23 @@ class Spans:
         stretch.span.set_attributes(present({"annalis.run.status": status, **cost}))
         self._end(stretch, at, error, message)
 
-    def _take_up(self, run: Run, at: int) -> Stretch:
+    def _take_up(self, run: Run, state: State, at: int) -> Stretch:
         parent, linked = self._place(run.traceparent)
-        stretch = self.stretch(run.agent, parent, at, linked)
+        stretch = self.stretch(run.chain[-1] if run.chain else run.agent, parent, at, linked)
         if crashed := self.open.pop(run.id, None):  # What it left open is closed by the events that follow.
             stretch.parts, crashed.parts = crashed.parts, {}
             stretch.charges = {key: crashed.charges.pop(key) for key in stretch.parts if key in crashed.charges}
             self.close(crashed, "lost", crashed.latest, "lost")
-        self.adopt(run.id, stretch)
+        self.adopt(run.id, stretch, state)
         return stretch
+
+    def _hand_off(self, run_id: str, agent: str, state: State, at: int) -> None:
+        before = self.open[run_id]
+        after = self.stretch(agent, before.span, at)
+        after.claimed = before.claimed
+        before.span.set_attribute("annalis.run.handed_to", agent)
+        self.close(before, "handed_off", at)
+        self.adopt(run_id, after, state)
 
     def _end_run(self, run_id: str, event: ev.RunPaused | ev.RunEnded, state: State, at: int) -> None:
         stretch = self.open.pop(run_id)

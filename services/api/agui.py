@@ -158,7 +158,8 @@ class _Exchange:
     async def _ending(self) -> bytes:
         translation = self._translation
         if translation.state.open_run(self._target):
-            outcome = ui.RunFinishedInterruptOutcome(interrupts=interrupts(self._access, translation.state))
+            found = await interrupts(self._access, self._stream, translation.state)
+            outcome = ui.RunFinishedInterruptOutcome(interrupts=found)
             events = [*translation.close(), *translation.snapshot()]
             return _frames([*events, ui.RunFinishedEvent(**self._ids, outcome=outcome)])
         verdict = await self._verdict()

@@ -26,6 +26,8 @@ class Translation:
         self._summaries: dict[str, str] = {}
         """Both hold what has been sent of each open message."""
         self._step: str | None = None
+        self._children: dict[str, str] = {}
+        """The child runs that have been announced and not ended, by their calls."""
         self._replaced = False
 
     def open(self, catch_up: bool) -> Events:
@@ -61,10 +63,14 @@ class Translation:
                 yield from self.snapshot()
         if self._access.sees_content:
             yield from self._workings(event, said, values)
+            yield from self._subagents(event)
 
     def close(self) -> Events:
         for message_id in [*self._texts, *self._summaries]:
             yield from self._end(message_id)
+        while self._children:
+            waits = ui.SubagentFinishedSuspendedOutcome()
+            yield ui.SubagentFinishedEvent(subagent_run_id=self._children.popitem()[1], outcome=waits)
         yield from self._end_step()
 
     def snapshot(self) -> Events:
@@ -111,6 +117,21 @@ class Translation:
                 yield _patch(op="add", path=path, value=plain(event.value))
             elif event.key in values:
                 yield _patch(op="remove", path=path)
+
+    def _subagents(self, event: object) -> Events:
+        """A child that waits stays open, since it may go on within this stream."""
+        match event:
+            case ev.ToolStarted(child=str(child)) if event.call_id not in self._children:
+                self._children[event.call_id] = child
+                call = self.state.active and self.state.active.call(event.call_id)
+                by_model = event.call_id if call and call.key is None else None
+                yield ui.SubagentStartedEvent(subagent_run_id=child, name=event.tool, parent_tool_call_id=by_model)
+            case ev.ToolCompleted() if event.call_id in self._children:
+                done = ui.SubagentFinishedSuccessOutcome()
+                yield ui.SubagentFinishedEvent(subagent_run_id=self._children.pop(event.call_id), outcome=done)
+            case ev.ToolFailed() | ev.ToolLeftUncertain() if event.call_id in self._children:
+                child = self._children.pop(event.call_id)
+                yield ui.SubagentErrorEvent(subagent_run_id=child, message=event.message, code=event.reason)
 
     def _text(self, id: str, text: str) -> Events:
         """`text` is all of it so far."""

@@ -14,6 +14,7 @@ from pydantic import Field, StrictBool, ValidationError
 
 from annalis import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.core.state import Call, Run, State
+from annalis.kernel.family import waiting_below
 from annalis.kernel.ids import Stream, checked_id
 from annalis.kernel.messages import Frozen
 from annalis.kernel.values import plain
@@ -39,22 +40,34 @@ class Answer(Frozen):
     answer: str
 
 
-def interrupts(access: Access, state: State) -> list[ui.Interrupt]:
-    """Of a session that needs a person."""
-    run = state.open_runs[0]
-    if run.suspended == "question":
-        return [_question(run)]
-    found = [_doubt(access, run, call) for call in run.calls if call.status == "uncertain"]
-    found = found or [_approval(access, state, call) for call in run.calls if call.awaits_approval]
+async def interrupts(access: Access, stream: Stream, state: State) -> list[ui.Interrupt]:
+    """Of a session that needs a person, and of the child runs below it."""
+    run, calls = state.open_runs[0], await _open_calls(access, stream, state)
+    if run.suspended == "question" and (asked := _questions(calls)):
+        return [_question(asked)]
+    found = [_doubt(access, run, own, call) for own, call in calls if call.status == "uncertain"]
+    found = found or [_approval(access, own, call) for own, call in calls if call.awaits_approval]
     if found and run.suspended in ("approval", "outcome_unknown"):
         return found
-    message, metadata = "The run is on hold.", {"runId": run.id, "cause": run.suspended}
+    message = "The run waits for a signal." if run.suspended == "signal" else "The run is on hold."
+    metadata = {"runId": run.id, "cause": run.suspended}
     return [ui.Interrupt(id=f"hold:{run.epoch}", reason="annalis:held", message=message, metadata=metadata)]
 
 
-def _question(run: Run) -> ui.Interrupt:
+async def _open_calls(access: Access, stream: Stream, state: State) -> list[tuple[State, Call]]:
+    below = await waiting_below((await access.runtime._parts()).engine.journals, stream, state)
+    return [(own, call) for _, own in [(stream, state), *below] if own.active for call in own.active.calls]
+
+
+def _questions(calls: list[tuple[State, Call]]) -> list[Call]:
+    """Those that input would answer: the root's own or, if it has none, its children's."""
+    asked = [(own, call) for own, call in calls if call.awaits_answer]
+    return [call for own, call in asked if not own.lineage] or [call for _, call in asked]
+
+
+def _question(calls: list[Call]) -> ui.Interrupt:
     """Input answers all of a run's open questions, so they are one interrupt."""
-    calls, schema = [call for call in run.calls if call.awaits_answer], Answer.model_json_schema()
+    schema = Answer.model_json_schema()
     if options := [option for call in calls for option in call.question.get("options") or ()]:
         schema["properties"]["answer"]["examples"] = options
     message = "\n".join(call.question.get("question", "") for call in calls)
@@ -70,21 +83,27 @@ def _approval(access: Access, state: State, call: Call) -> ui.Interrupt:
         schema["properties"]["editedArgs"] = arguments = plain(tools.get(call.name, {"type": "object"}))
         schema |= {"$defs": arguments.pop("$defs")} if "$defs" in arguments else {}  # References begin at the root.
     message = f"Allow {call.name}? {approval.reason}".strip()
-    interrupt = _for_approver(access, f"approval:{approval.id}", "tool_call", message, schema, call, approval.args)
+    about = _about(state, call, approval.args)
+    interrupt = _for_approver(access, f"approval:{approval.id}", "tool_call", message, schema, call, about)
     interrupt.expires_at = approval.expires_at.isoformat() if approval.expires_at else None
     return interrupt
 
 
-def _doubt(access: Access, run: Run, call: Call) -> ui.Interrupt:
-    id, message = f"outcome:{call.id}:{run.epoch}", f"{call.name} may or may not have taken effect. Which is it?"
+def _doubt(access: Access, root: Run, state: State, call: Call) -> ui.Interrupt:
+    id, message = f"outcome:{call.id}:{root.epoch}", f"{call.name} may or may not have taken effect. Which is it?"
     schema = Reconciliation.model_json_schema()
-    return _for_approver(access, id, "annalis:outcome_unknown", message, schema, call, call.args)
+    return _for_approver(access, id, "annalis:outcome_unknown", message, schema, call, _about(state, call, call.args))
+
+
+def _about(state: State, call: Call, args: object) -> dict[str, Any]:
+    place = {"path": state.lineage.agents, "childRunId": call.run_id} if state.lineage else {}
+    return {"tool": call.name, "args": plain(args), **place}
 
 
 def _for_approver(
-    access: Access, id: str, reason: str, message: str, schema: dict[str, Any], call: Call, args: object
+    access: Access, id: str, reason: str, message: str, schema: dict[str, Any], call: Call, about: dict[str, Any]
 ) -> ui.Interrupt:
-    metadata = {"tool": call.name, "args": plain(args)} if access.principal.has("approver", "auditor") else None
+    metadata = about if access.principal.has("approver", "auditor") else None
     if not access.principal.has("approver"):
         message = "The run waits for an approver."
         return ui.Interrupt(id=id, reason="annalis:awaiting_approver", message=message, metadata=metadata)
@@ -143,13 +162,17 @@ async def _action(access: Access, stream: Stream, state: State, entry: ui.Resume
 async def _answering(access: Access, stream: Stream, state: State, entry: ui.ResumeEntry, id: str) -> _Action | None:
     answer = None if entry.status == "cancelled" else _payload(Answer, entry).answer
     run, key = state.active, f"question:{id}"
-    if run and run.suspended == "question" and (call := run.call(id)) and call.awaits_answer:
+    asked = _questions(await _open_calls(access, stream, state))
+    if run and run.suspended == "question" and not run.woken and any(call.id == id for call in asked):
         if answer is None:
             return partial(access.runtime.runs.cancel, run.id, reason="Its question was dismissed.", **access.by)
         return partial(start_run, access, run.agent, answer, stream.id, key)
-    if not any(call.id == id for message in reversed(state.transcript.messages()) for call in message.tool_calls):
+    if (answered := await registered(access, key)) and answered[0] == stream.id:
+        return None
+    earlier = (call.id for message in reversed(state.transcript.messages()) for call in message.tool_calls)
+    if id not in earlier and all(call.id != id for call in asked):
         raise _unknown(entry)
-    if answer is None or await registered(access, key):
+    if answer is None:
         return None
     raise AgentError(ErrorCode.CONFLICT, "That question is no longer open. Cancel the interrupt, and send a message.")
 

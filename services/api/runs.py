@@ -164,7 +164,7 @@ async def signal_run(access: Approver, run_id: PathId, body: NewSignal, wait: Wa
 
 @router.post("/runs/{run_id}/cancel")
 async def cancel_run(access: User, run_id: PathId, body: Cancellation | None = None, wait: Wait = 0) -> RunState:
-    """End the run, or ask its live driver to. One that has ended stays as it is. A child's parent goes on."""
+    """End the run, or ask its live driver to. One that has ended stays as it is. A child's call then fails."""
     run = await access.run(run_id)
     await access.runtime.runs.cancel(run_id, reason=body.reason if body else "", **access.by)
     access.service.nudge(access.stream(run.root_session_id))

@@ -5,7 +5,7 @@ import json
 from bisect import bisect_right
 from dataclasses import replace
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
 
@@ -15,8 +15,9 @@ from annalis.kernel.ids import Stream
 from annalis.kernel.log.erasure import erasures_of, survey
 from annalis.kernel.log.reading import decode, stream_pages
 from annalis.kernel.messages import Frozen
+from annalis.projections.runs import RunInfo
 from annalis.projections.sessions import SessionInfo
-from annalis.services.api.access import Auditor, Cursor, Number, Page, PageSize, PathId
+from annalis.services.api.access import Access, Auditor, Cursor, Number, Page, PageSize, PathId
 from annalis.services.report.story import Story
 from annalis.services.tally import Cost
 from annalis.services.transcript import Line
@@ -29,6 +30,7 @@ _LINE_BYTES = 1000
 """Roughly what a line and its share of the tallies take, beside its text."""
 _KEPT_SECONDS = 120
 _FORKS = 100
+_CHILDREN = 50
 
 
 class StoryLine(Frozen):
@@ -47,6 +49,14 @@ class StoryLine(Frozen):
     cost: Cost | None
     verdict: str | None
     failed: bool
+    child_run_id: str | None
+    """The child run that it concerns. That is also the id of the child's session."""
+
+
+class ChildRun(Frozen):
+    run: RunInfo
+    cost: Cost
+    """With that of its own children."""
 
 
 class StoryPage(Page[StoryLine]):
@@ -56,6 +66,10 @@ class StoryPage(Page[StoryLine]):
     runs: int
     tokens: str
     cost: Cost
+    tree_cost: Cost | None
+    """With all child runs, if it has any."""
+    children: list[ChildRun]
+    """The last 50 of those that this page's lines concern."""
     forks: list[SessionInfo]
     problem: str | None
     """Why the story stops early, if an event is damaged."""
@@ -70,6 +84,7 @@ class _Telling:
     def _forget(self) -> None:
         self.story, self.lines, self.size = Story(self._runtime, self._stream), list[Line](), 0
         self.problem: str | None = None
+        self.has_children = False
         self.totals = "", Cost(None, {})
         self._edition: tuple[int, int] | None = None
         """The generation of the log and the number of erasures under which it was told to its end."""
@@ -105,6 +120,7 @@ class _Telling:
         if len(line.text) > _LINE_CHARACTERS:
             line = replace(line, text=line.text[:_LINE_CHARACTERS] + "…")
         self.lines.append(replace(line, media=()) if line.media else line)
+        self.has_children |= line.child_run_id is not None
         self.size += len(line.text) + _LINE_BYTES
 
 
@@ -139,7 +155,7 @@ async def get_story(
     cursor: Cursor = None,
 ) -> Response:
     """The last lines up to the event `at`, in their order, as `annalis show` tells them. `next` leads further back."""
-    await access.session(session_id)
+    info = await access.session(session_id)
     forks = await access.runtime.sessions._select(
         access.tenant_id, _FORKS, forked_from=session_id, user_id=access.principal.user_id
     )
@@ -152,6 +168,8 @@ async def get_story(
     while run_id and end and lines[end - 1].run_id != run_id:
         end -= 1
     start, fields = max(end - limit, 0), StoryLine.model_fields.keys() - {"index"}
+    children = list(dict.fromkeys(line.child_run_id for line in lines[start:end] if line.child_run_id))[-_CHILDREN:]
+    whole = {"run_id" if info.parent_id else "session_id": session_id}
     page = StoryPage(
         items=[StoryLine(index=i, **{name: getattr(lines[i], name) for name in fields}) for i in range(start, end)],
         next=str(start) if start else None,
@@ -159,10 +177,21 @@ async def get_story(
         runs=len(story.teller.runs),
         tokens=tokens,
         cost=cost,
+        tree_cost=await _cost(access, **whole) if telling.has_children else None,
+        children=[
+            ChildRun(run=run, cost=await _cost(access, run_id=run.id))
+            for child in children
+            for run in await access.runtime.runs.list(child, tenant_id=access.tenant_id)
+        ],
         forks=forks,
         problem=telling.problem,
     )
     return Response(json.dumps(page.model_dump(mode="json")), media_type="application/json")  # Lone surrogates too.
+
+
+async def _cost(access: Access, **filters: Any) -> Cost:
+    report = await access.runtime.costs.query(tenant_id=access.tenant_id, **filters)
+    return Cost(report.total, dict(report.by_currency), tuple(report.missing))
 
 
 @router.get("/sessions/{session_id}/events/{seq}")

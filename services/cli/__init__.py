@@ -59,6 +59,7 @@ for command in (
         decisions.release,
         decisions.restored,
         decisions.steer,
+        decisions.signal,
         decisions.cancel,
         decisions.reconcile,
     ),

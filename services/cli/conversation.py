@@ -18,13 +18,25 @@ from annalis import (
     UserInputRequired,
     collect_stream,
 )
+from annalis.kernel.errors import SignalRequired
 from annalis.observability import printable
 from annalis.services.cli.apps import UserApp
+from annalis.services.cli.decisions import path_of
 from annalis.services.cli.output import Exit, note, one_line, print_json, say
 from annalis.services.cli.spending import summary
 from annalis.services.cli.target import Target
 
-_RESULT_FIELDS = ("session_id", "run_id", "text", "stop_reason", "usage", "tool_calls")
+_RESULT_FIELDS = (
+    "session_id",
+    "run_id",
+    "text",
+    "stop_reason",
+    "usage",
+    "tool_calls",
+    "structured_response",
+    "handoff_chain",
+    "final_agent",
+)
 
 
 @dataclass(frozen=True)
@@ -65,10 +77,15 @@ class Conversation:
             )
             note(f"Answer with:\n  {answer}")
             return Exit.SUSPENDED
+        if isinstance(pause, SignalRequired):
+            for name in pause.names:
+                note(f"[waits for a signal] {one_line(name)}\n  {self.target.command('signal', pause.run_id, name)}")
+            note(f"Send it, then go on with:\n  {self._resume_command()}")
+            return Exit.SUSPENDED
         reason, calls = _waits_for(pause)
         for call in calls:
             label = "waits for approval" if reason == "approval" else "outcome unknown"
-            note(f"[{label}] {call.id} {one_line(call.tool)} {one_line(call.args)}")
+            note(f"[{label}] {call.id} {described(call)}")
             note("\n".join(f"  {choice}" for choice in self._choices(reason, call)))
         note(f"{'Choose, then go on with:' if calls else pause}\n  {self._resume_command()}")
         return Exit.SUSPENDED
@@ -83,6 +100,8 @@ class Conversation:
             waiting = {"run_id": pause.run_id, "reason": reason, "pending": calls, "resume": self._resume_command()}
             if isinstance(pause, UserInputRequired):
                 waiting |= {"reason": "question", "question": pause.question, "options": pause.options}
+            elif isinstance(pause, SignalRequired):
+                waiting |= {"reason": "signal", "signals": pause.names}
             print_json({"status": "suspended", **place, **waiting, **_costs(pause.costs)})
             return Exit.SUSPENDED
         except AgentError as error:
@@ -141,6 +160,11 @@ async def show(stream: AgentStream) -> None:
                     write(event.text.removeprefix(shown))
     finally:
         end_message()
+
+
+def described(call: PendingCall) -> str:
+    place = f" (in {one_line(path_of(call))})" if call.path else ""
+    return f"{one_line(call.tool)} {one_line(call.args)}{place}"
 
 
 def question_of(asked: UserInputRequired) -> str:

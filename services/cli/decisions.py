@@ -1,5 +1,6 @@
 """The commands with which a person decides about a run. None of them needs the agent's code."""
 
+from dataclasses import fields
 from json import loads
 from typing import Annotated, Any
 
@@ -14,7 +15,19 @@ from annalis.services.cli.target import DEFAULT, Target
 Actor = Annotated[str | None, Parameter(help="Who decides. Default: the operating system's user.")]
 Reason = Annotated[str, Parameter(help="Why. It is recorded.")]
 
-_CALL_FIELDS = "id tenant_id session_id tool args"
+
+def path_of(call: PendingCall) -> str:
+    return " > ".join(call.path)
+
+
+def _list_calls(calls: list[PendingCall], more: str, json: bool, empty: str) -> None:
+    """The table has a column for the path if any call is in a child run."""
+    rows = [
+        {each.name: getattr(call, each.name) for each in fields(call)} | {"path": path_of(call) or None}
+        for call in calls
+    ]
+    path = "path" if any(call.path for call in calls) else ""
+    listing(calls if json else rows, f"id tenant_id session_id {path} tool {more}", json, empty)
 
 
 async def list_approvals(
@@ -31,7 +44,7 @@ async def list_approvals(
         pending = await runtime.approvals.list_pending(
             session, run_id=run, user_id=user, tenant_id=target.tenants(session)
         )
-    listing(pending, "id tenant_id session_id tool expires_at reason args", json, "Nothing waits for approval.")
+    _list_calls(pending, "expires_at reason args", json, "Nothing waits for approval.")
 
 
 async def approve(
@@ -76,7 +89,8 @@ async def cancel(
         was_open = await runtime.runs.cancel(run, reason=reason, actor=actor, tenant_id=target.tenant_id)
         info = await runtime.runs.get(run, tenant_id=target.tenant_id)
     if info.status == "cancelled":
-        report(info, f"Run {run} is cancelled.", json)
+        hint = _go_on(info.root_session_id, target) if was_open and info.parent_run_id else ""
+        report(info, f"Run {run} is cancelled.{hint}", json)
     elif was_open:
         report(info, f"The process that drives run {run} has been asked to stop it.", json)
     else:
@@ -109,7 +123,7 @@ async def reconcile(
     if call is None:
         async with target.reading() as runtime:
             uncertain = await runtime.runs.list_uncertain(tenant_id=target.tenants())
-        return listing(uncertain, _CALL_FIELDS, json, "No outcome is unknown.")
+        return _list_calls(uncertain, "args", json, "No outcome is unknown.")
     if outcome is None:
         raise InvalidInput(f"Say what became of {call}: done, failed or retry.")
     async with target.writing() as runtime:
@@ -119,26 +133,53 @@ async def reconcile(
 
 
 def _confirm(id_: str, status: str, were_waiting: list[PendingCall], json: bool, target: Target) -> None:
-    hints = [
-        f" Go on with:\n  {target.command('resume', 'APP', call.session_id)}" for call in were_waiting if call.id == id_
-    ]
+    hints = [_go_on(call.session_id, target) for call in were_waiting if call.id == id_]
     report({"id": id_, "status": status}, f"Recorded {id_} as {status}.{''.join(hints)}", json)
+
+
+def _go_on(session: str, target: Target) -> str:
+    return f" Go on with:\n  {target.command('resume', 'APP', session)}"
+
+
+async def signal(
+    run: str,
+    name: str,
+    /,
+    *,
+    data: Annotated[str | None, Parameter(help="What the waiting step gets, as JSON.")] = None,
+    actor: Actor = None,
+    json: Json = False,
+    target: Target = DEFAULT,
+) -> None:
+    """Send a signal to the workflows of a run's tree. It is kept until a step waits for it."""
+    value = None if data is None else _parsed(data, "The data is")
+    async with target.writing() as runtime:
+        info = await runtime.runs.get(run, tenant_id=target.tenant_id)
+        await runtime.runs.signal(run, name, value, actor=actor, tenant_id=target.tenant_id)
+    record = {"run_id": info.root_run_id, "session_id": info.root_session_id, "signal": name}
+    report(record, f"Sent {name} to {info.root_run_id}.{_go_on(info.root_session_id, target)}", json)
 
 
 async def steer(run: str, text: str, /, *, actor: Actor = None, json: Json = False, target: Target = DEFAULT) -> None:
     """Add input to a run that has started, or answer its question. It reads that at its next step."""
     async with target.writing() as runtime:
         steer_id = await runtime.runs.steer(run, text, actor=actor, tenant_id=target.tenant_id)
-    report({"run_id": run, "steer_id": steer_id}, f"Added to {run}. If that is suspended, resume its session.", json)
+        info = await runtime.runs.get(run, tenant_id=target.tenant_id)
+    hint = f"If that is suspended, resume session {info.root_session_id!r}."
+    report({"run_id": run, "steer_id": steer_id}, f"Added to {run}. {hint}", json)
 
 
 def arguments_in(text: str) -> dict[str, Any]:
-    try:
-        if isinstance(args := loads(text), dict):
-            return args
-    except ValueError as error:
-        raise InvalidInput(f"The arguments are not valid JSON: {error}.") from None
+    if isinstance(args := _parsed(text, "The arguments are"), dict):
+        return args
     raise InvalidInput("The arguments must be a JSON object.")
+
+
+def _parsed(text: str, what_is: str) -> Any:
+    try:
+        return loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{what_is} not valid JSON: {error}.") from None
 
 
 async def submit(

@@ -30,6 +30,7 @@ async def runs(
     session: str | None = None,
     *,
     status: RunStatus | None = None,
+    parent: Annotated[str | None, Parameter(help="Only the children of this run.")] = None,
     limit: Limit = None,
     json: Json = False,
     target: Target = DEFAULT,
@@ -37,14 +38,18 @@ async def runs(
     """List runs, the newest first."""
     async with target.reading() as runtime:
         await require_session(runtime, session, target)
-        found = await runtime.runs.list(session, status=status, limit=limit, tenant_id=target.tenants(session))
-    listing(found, "id tenant_id session_id agent status detail updated_at", json, "There are no such runs.")
+        await _require_run(runtime, parent, target)
+        tenants = target.tenants(session or parent)
+        found = await runtime.runs.list(session, status=status, parent_run_id=parent, limit=limit, tenant_id=tenants)
+    above = "parent_run_id" if any(run.parent_run_id for run in found) else ""
+    listing(found, f"id tenant_id session_id agent status detail updated_at {above}", json, "There are no such runs.")
 
 
 async def events(
     session: str | None = None,
     /,
     *,
+    run: str | None = None,
     follow: bool = False,
     type: list[str] | None = None,
     after: int | None = None,
@@ -57,6 +62,8 @@ async def events(
     ----------
     session
         Only those of this session.
+    run
+        Only those of this run, and of the child runs below it.
     follow
         Wait for more, from any process.
     type
@@ -67,7 +74,9 @@ async def events(
     async with target.reading() as runtime:
         if not follow:  # A follower may be there before its session is.
             await require_session(runtime, session, target)
-        found = runtime.events(session, types=type, after=after, follow=follow, tenant_id=target.tenants(session))
+            await _require_run(runtime, run, target)
+        tenants = target.tenants(session or run)
+        found = runtime.events(session, run_id=run, types=type, after=after, follow=follow, tenant_id=tenants)
         async with aclosing(found):
             async for event in found:
                 sys.stdout.write(f"{event.model_dump_json(ensure_ascii=True) if json else _event_line(event)}\n")
@@ -80,6 +89,11 @@ async def require_session(runtime: Runtime, session: str | None, target: Target)
     store = (await runtime._parts()).store
     if session is not None and not await store.last_row(Stream.session(session, target.tenant_id).key):
         raise no_session(session, target.tenant_id)
+
+
+async def _require_run(runtime: Runtime, run: str | None, target: Target) -> None:
+    if run is not None:
+        await runtime.runs.get(run, tenant_id=target.tenant_id)
 
 
 def _event_line(event: Event) -> str:

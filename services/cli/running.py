@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from annalis import AgentError, AgentStream, HitlInterrupt, PendingCall, RunSuspended, UserInputRequired
 from annalis.services.cli.apps import UserApp
-from annalis.services.cli.conversation import Conversation, question_of, show
+from annalis.services.cli.conversation import Conversation, described, question_of, show
 from annalis.services.cli.decisions import arguments_in
 from annalis.services.cli.output import Exit, Json, complain, note, one_line, say
 from annalis.services.cli.target import DEFAULT, Target
@@ -108,7 +108,7 @@ def _decide(runner: asyncio.Runner, talk: Conversation, request: PendingCall) ->
     if request.reason:
         note(f"[why] {one_line(request.reason)}")
     while True:
-        answer = _read(f"Approve {one_line(request.tool)} {one_line(request.args)}? [y/n/e(dit)] ").lower()
+        answer = _read(f"Approve {described(request)}? [y/n/e(dit)] ").lower()
         try:
             if answer in ("n", "no"):
                 return runner.run(approvals.deny(request.id, tenant_id=tenant_id))

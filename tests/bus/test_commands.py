@@ -2,17 +2,29 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from decimal import Decimal
 
 import nats
 import pytest
 
-from annalis import Agent, CostOptions, ErrorCode, HitlInterrupt, PriceRule, PricingCatalog, Runtime, TokenUsage
+from annalis import (
+    Agent,
+    CostOptions,
+    ErrorCode,
+    HitlInterrupt,
+    PriceRule,
+    PricingCatalog,
+    Runtime,
+    SignalRequired,
+    TokenUsage,
+)
 from annalis.bus import Bus
 from annalis.remote import serve_commands
+from annalis.workflows import SignalStep, Workflow
 from tests.bus.consuming import on_both_databases
 from tests.stage import Model, call, events, fails, recording, said
+from tests.trees.cast import chain
 
 PRICES = PricingCatalog([PriceRule(provider="acme", model="m", per_million={"input": "10", "output": "50"})])
 HELLO = [{"role": "user", "content": "hello"}]
@@ -157,3 +169,28 @@ async def test_a_runtime_of_another_log_takes_no_commands(runtime):
     async with Runtime("memory://", runtime.bus) as other:
         with fails(ErrorCode.BUS_DIVERGED):
             await serve_commands(other)
+
+
+async def test_a_signal_reaches_a_workflow_once(runtime, bus, served):
+    flow = Workflow("w", [SignalStep("go")], runtime=runtime)
+    with pytest.raises(SignalRequired) as pause:
+        await flow.run(session_id="s", tenant_id="t")
+    with fails(ErrorCode.NOT_FOUND):
+        await bus.signal(pause.value.run_id, "go")
+    await bus.signal(pause.value.run_id, "go", {"n": 1}, tenant_id="t")
+    assert (await flow.resume("s", tenant_id="t")).state["go_output"] == {"n": 1}
+    assert [event.actor for event in await events(runtime, types="run.signalled", tenant_id="t")] == ["nats"]
+
+
+async def test_a_reader_follows_one_tree_or_one_branch(runtime, bus):
+    root = chain(runtime, [recording("pay", [])])
+    first = await root.run("x")
+    await root.run(f"An input that names {first.run_id}")
+    (middle,) = await runtime.runs.list(parent_run_id=first.run_id)
+    for run_id, runs in ((first.run_id, 3), (middle.id, 2)):
+        stored = await events(runtime, run_id=run_id)
+        async with aclosing(bus.events(run_id=run_id)) as heard:
+            assert [(await anext(heard)).id for _ in stored] == [event.id for event in stored]
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(heard), 0.1)
+        assert len({event.run_id for event in stored}) == runs

@@ -19,12 +19,15 @@ from annalis import (
     PricingCatalog,
     RunSuspended,
     Runtime,
+    Team,
     ask_user,
     tool,
 )
 from annalis.services.api import Service
+from annalis.workflows import AgentStep, FunctionStep, SignalStep, SleepStep, Workflow
 from tests.http.serving import SECRET, listening, serving, token
 from tests.stage import USAGE, Gate, Model, call, events, said, sql, until
+from tests.trees.cast import leader, relay
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="needs chromium"), pytest.mark.asyncio(loop_scope="module")]
@@ -321,3 +324,51 @@ async def test_stored_text_stays_text_and_fits_a_phone_in_every_view(runtime, pa
     await page.get_by_label("Theme").select_option("dark")
     await page.reload()
     await expect(page.locator("html")).to_have_css("color-scheme", "dark")
+
+
+async def test_a_tree_is_decided_and_walked(runtime, page, visit, store_path):
+    paid, price = [], PriceRule(provider="test", model="model", per_million={"input": "1000", "output": "1000"})
+    root = relay(
+        "desk",
+        relay("billing", payer(runtime, paid)),
+        runtime=runtime,
+        cost=CostOptions(catalog=PricingCatalog([price])),
+    )
+    await runtime.runs.submit("desk", "Pay.", session_id="s")
+    await visit("inbox", root)
+    await expect(page.get_by_text("In desk \u203a billing \u203a payer")).to_be_visible()
+    await page.get_by_role("link", name="s", exact=True).click()
+    children = page.get_by_label("Child runs")
+    await expect(children).to_contain_text(re.compile("billing.*suspended.*approval"))
+    await runtime.approvals.approve((await runtime.approvals.list_pending())[0].id)
+    each = (USAGE.input_tokens + USAGE.output_tokens) / 1000
+    await expect(children).to_contain_text(re.compile(f"completed.*{4 * each:g}0? USD"))
+    await expect(page.locator(".figure", has_text="With child runs")).to_contain_text(f"{6 * each:g}")
+    await page.get_by_label("Open the child run").first.click()
+    await expect(children).to_contain_text("payer")
+    await expect(button(page, "Fork here")).to_be_hidden()
+    await page.get_by_role("link", name="Called by").click()
+    await expect(children).to_contain_text("billing")
+    assert len(paid) == 1
+
+
+async def test_a_workflow_with_a_team_is_signalled_from_the_chat(runtime, page, visit, store_path):
+    team = Team("crew", [Agent(name="b", model=Model("ready"))], mode="broadcast", model=leader())
+    say = FunctionStep("say", lambda state: {"output": f"{state['crew_output']} {state['go_output']['n']}"})
+    flows = [
+        Workflow("flow", [AgentStep("crew", team), SignalStep("go"), say], runtime=runtime),
+        Workflow("nap", [SleepStep("nap", 7200)], runtime=runtime),
+    ]
+    await visit("chat", *flows)
+    await expect(page.get_by_text("Talk to flow")).to_be_visible()
+    await write(page, "Start.")
+    await expect(page.get_by_text("waiting for a signal: go")).to_be_visible()
+    await button(page, "Send a signal").click()
+    await page.get_by_label("Data, as JSON").fill('{"n": 12345678901234567890}')
+    await button(page, "Send signal").click()
+    await expect(page.get_by_text("merged [b] ready 12345678901234567890")).to_be_visible()
+    await page.get_by_role("link", name="New chat").click()
+    await expect(page.get_by_text("Talk to flow")).to_be_visible()
+    await page.get_by_label("Agent").select_option("nap")
+    await write(page, "Rest.")
+    await expect(page.get_by_text("sleeping, wakes in 1 hr")).to_be_visible()

@@ -16,9 +16,11 @@ from pydantic import BaseModel
 from annalis import (
     Agent,
     ApprovalOptions,
+    Handoff,
     HitlInterrupt,
     ModelCompletion,
     ModelError,
+    Team,
     ToolContext,
     ToolUncertain,
     ask_user,
@@ -27,8 +29,10 @@ from annalis import (
 from annalis.kernel.models import PublicPart
 from annalis.services.api import Limits, Principal, Tokens, agui
 from annalis.services.api.gate import caller_of
+from annalis.workflows import AgentStep, SignalStep, Workflow
 from tests.http.serving import SECRET, frames, serving, token
 from tests.stage import Gate, Model, call, events, recording, said, until
+from tests.trees.cast import chain, leader, relay
 
 DRIVER = """
 import { createInterface } from "node:readline";
@@ -107,8 +111,9 @@ class Client:
 @pytest.fixture
 def chat_on_both_databases(runtime, example):
     @asynccontextmanager
-    async def chat(*steps, roles="user", **options):
-        async with serving(runtime, Agent(name="a", model=Model(*steps), runtime=runtime, **options)) as served:
+    async def chat(*steps, roles="user", agent=None, **options):
+        agent = agent or Agent(name="a", model=Model(*steps), runtime=runtime, **options)
+        async with serving(runtime, agent) as served:
             arguments = (f"{served.url}/v1/agui/a", served.headers(roles, user_id="ann")["Authorization"])
             process = await asyncio.create_subprocess_exec(
                 "node", example / "driver.js", *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -485,3 +490,68 @@ async def test_the_example(runtime, example):
         env = os.environ | {"ANNALIS_TOKEN": token(APPROVER, user_id="ann")}
         output = await asyncio.to_thread(subprocess.check_output, command, input=b"pay\ny\n", env=env, timeout=20)
     assert (output.decode(), effects) == ('> Allow pay? {"n":5} [y/n] Paid.\ufffd\n> ', [("pay", 5)])
+
+
+async def test_a_childs_approval_and_unknown_outcome_are_interrupts(chat, runtime):
+    @tool(requires_approval=True)
+    async def pay() -> str:
+        raise ToolUncertain("no reply")
+
+    async with chat(agent=chain(runtime, [pay]), roles=["admin"]) as client:
+        assert await client.run("hi") == "interrupt"
+        (asked,) = client.interrupts
+        assert (asked["reason"], asked["metadata"]["path"]) == ("tool_call", ["a", "b", "c"])
+        assert client.of("SUBAGENT_STARTED", "name") == ["b"]
+        assert client.of("SUBAGENT_FINISHED", "outcome") == [{"type": "suspended"}]
+        assert await client.run(resume=[resolved(asked, approved=True)]) == "interrupt"
+        assert await client.run(resume=[resolved(*client.interrupts, outcome="done", result="paid")]) == "success"
+        assert client.said[-1] == ("assistant", "a: b: c: paid")
+        assert client.of("SUBAGENT_FINISHED", "outcome") == [{"type": "success"}]
+
+
+async def test_each_question_of_a_child_is_answered_once(chat, runtime):
+    def next_step(asked):
+        answers = [message.text for message in asked.messages if message.role == "user"][1:]
+        return " ".join(answers) if len(answers) == 2 else call("ask_user", question=f"Part {len(answers)}?")
+
+    child = Agent(name="b", model=Model(next_step), middleware=[ask_user()])
+    async with chat(agent=relay("a", child, runtime=runtime)) as client:
+        assert await client.run("hi") == "interrupt"
+        first = resolved(*client.interrupts, answer="one")
+        for _ in range(2):
+            assert await client.run(resume=[first], partly=True) == "interrupt"
+            assert [each["message"] for each in client.interrupts] == ["Part 1?"]
+        assert await client.run(resume=[resolved(*client.interrupts, answer="two")]) == "success"
+        assert client.said == [("user", "hi"), ("assistant", "a: one two")]
+        assert not client.of("SUBAGENT_STARTED", "name")
+
+
+@pytest.mark.parametrize("roles", ["user", "admin"])
+@pytest.mark.parametrize("kind", ["team", "handoff"])
+async def test_a_team_and_a_handoff_answer_as_an_agent_does(chat, runtime, kind, roles):
+    members = [Agent(name=name, model=Model(name)) for name in "bc"]
+    if kind == "team":
+        agent = Team("a", members, mode="broadcast", model=leader(), runtime=runtime)
+    else:
+        agent = Agent(
+            name="a", model=Model(call("transfer_to_agent", agent="b")), handoff=Handoff(members), runtime=runtime
+        )
+    expected = (await agent.run("hi")).text
+    async with chat(agent=agent, roles=roles) as client:
+        assert await client.run("hi") == "success"
+        assert client.said[-1] == ("assistant", expected)
+        assert await client.run("again") == "success"
+        assert [text for role, text in client.said if role == "user"] == ["hi", "again"]
+
+
+@pytest.mark.parametrize("roles", ["user", "admin"])
+async def test_a_workflow_is_held_for_its_signal(chat, runtime, roles):
+    steps = [SignalStep("go"), AgentStep("say", Agent(name="b", model=Model("Gone.")))]
+    async with chat(agent=Workflow("a", steps, initial_state={"k": "SECRET"}, runtime=runtime), roles=roles) as client:
+        assert await client.run("hi") == "interrupt"
+        (held,) = client.interrupts
+        assert held["metadata"]["cause"] == "signal"
+        await runtime.runs.signal(held["metadata"]["runId"], "go")
+        assert await client.run(resume=[{"interruptId": held["id"], "status": "resolved"}]) == "success"
+        assert client.said[-1] == ("assistant", "Gone.")
+        assert ("SECRET" in json.dumps(client.events)) == (roles == "admin")

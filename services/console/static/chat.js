@@ -4,8 +4,9 @@ import { href, remember, sessionHref } from "./address.js";
 import { get, may, path, post } from "./api.js";
 import { following, h, show, sync } from "./dom.js";
 import { Drafts } from "./drafts.js";
-import { plural, words } from "./format.js";
+import { plural, when, words } from "./format.js";
 import { keepFresh } from "./live.js";
+import { signalButton } from "./signal.js";
 import { follow } from "./stream.js";
 import { contentText, exact, prose } from "./text.js";
 import { action, badge, button, empty, heading, resumeButton, toast } from "./widgets.js";
@@ -132,14 +133,24 @@ const welcome = (agent) => (agent
   ? empty(["Talk to ", exact(agent.name)], agent.description || "Your first message starts a session.")
   : empty("No agent is served here", "Name yours when you start the server: ", h("code", "annalis serve app.py:agent")));
 
+function cause(run) {
+  if (run.detail === "timer") return ["sleeping", run.wakes_at && [", wakes ", when(run.wakes_at)]];
+  if (run.detail === "signal") return ["waiting for a signal", run.signals.length > 0 && [": ", exact(run.signals.join(", "))]];
+  return prose(run.error ?? words(run.detail ?? ""));
+}
+
 function progress(run, tenant, answer) {
   const open = OPEN.includes(run.status);
   const decidable = ["approval", "outcome_unknown"].includes(run.detail);
-  const stopped = run.status === "suspended" && !run.question && (decidable ? may("approver", "auditor") && !run.pending.length : true);
+  const awaited = run.pending.length + run.signals.length;
+  const stopped = run.status === "suspended" && !run.question && run.detail !== "timer"
+    && (decidable || run.detail === "signal" ? may("approver", "auditor") && !awaited : true);
   return h("div.progress.tools",
     run.question
       ? [h("strong", prose(run.question.question)), run.question.options.map((option) => action(prose(option), () => answer(option)))]
-      : [badge(run.status), run.status !== "completed" && h("span.quiet", prose(run.error ?? (decidable ? "waiting for a person to decide" : words(run.detail ?? ""))))],
+      : [badge(run.status), run.status !== "completed" && h("span.quiet", decidable ? "waiting for a person to decide" : cause(run))],
+    run.handoff_chain.length > 1 && h("span.quiet", "with ", exact(run.handoff_chain.at(-1))),
+    run.signals.length > 0 && may("approver") && signalButton(run.id, tenant),
     run.pending.length > 0 && h("a", { href: href("inbox") }, "Open the inbox"),
     stopped && resumeButton(run.id, tenant),
     open && action("Cancel run", () => post(path`runs/${run.id}/cancel`, { tenant }), "plain danger"));

@@ -16,6 +16,7 @@ export function card(call) {
   const note = h("input", { "aria-label": label, placeholder: label });
   const controls = h("fieldset.tools");
   const place = h("span.id", exact(call.session_id));
+  const agents = call.path.map((name, i) => [i > 0 && " › ", exact(name)]);
   let editor;
 
   const decide = (name, route, body, outcome, kind) => action(name, async () => {
@@ -64,6 +65,7 @@ export function card(call) {
       h("header", h("h2.id", exact(call.tool)), state, resume,
         h("span.origin.quiet", may("auditor") ? h("a", { href: sessionHref(call.session_id, tenant) }, place) : place,
           " · ", exact(tenant), call.expires_at && [" · expires ", when(call.expires_at)])),
+      call.path.length > 0 && h("p.quiet", "In ", may("auditor") ? h("a", { href: sessionHref(call.child_run_id, tenant) }, agents) : agents),
       call.unknown && h("p", "It was started, and may or may not have taken effect. Find out, and record what happened."),
       Boolean(call.reason) && h("p", prose(call.reason)),
       shown, problem, may("approver") && controls),

@@ -7,6 +7,7 @@ import { card } from "./decision.js";
 import { h, show, sync } from "./dom.js";
 import { when } from "./format.js";
 import { keepFresh } from "./live.js";
+import { signalButton } from "./signal.js";
 import { exact } from "./text.js";
 import { badge, empty, heading, panel, resumeButton, row, table } from "./widgets.js";
 
@@ -25,7 +26,7 @@ const STOPPED = [
   ["Agent", (run) => exact(run.agent), "wide-only"],
   ["Why", (run) => badge(DECIDABLE.includes(run.detail) ? "decided" : run.detail, "warn")],
   ["Since", (run) => when(run.updated_at), "wide-only"],
-  ["", (run) => may("approver") && resumeButton(run.id, run.tenant_id), "number"],
+  ["", (run) => may("approver") && [run.detail === "signal" && [signalButton(run.id, run.tenant_id), " "], resumeButton(run.id, run.tenant_id)], "number"],
 ];
 
 export function inbox(view) {
@@ -37,7 +38,7 @@ export function inbox(view) {
   keepFresh(view, async () => {
     const began = performance.now();
     // The runs come first, so that one which has only just asked is not taken for one that is decided.
-    const { items } = may("auditor") ? await get("runs", { status: "suspended", limit: 200 }, view.signal) : { items: [] };
+    const { items } = may("auditor") ? await get("runs", { status: "suspended", children: false, limit: 200 }, view.signal) : { items: [] };
     const { calls, more } = await waiting(view.signal);
     const open = new Map(calls.map((call) => [JSON.stringify([call.tenant_id, call.id]), call]));
     for (const [key, call] of open) {
@@ -57,14 +58,14 @@ export function inbox(view) {
       } else if (each.resumable !== false) {
         const { run_id, tenant_id } = each.call;
         const run = await get(path`runs/${run_id}`, { tenant: tenant_id }, view.signal);
-        each.offerResume(run.status === "suspended" && !run.pending.length && !run.question);
+        each.offerResume(run.status === "suspended" && !run.pending.length && !run.question && !run.signals.length);
       }
     }
     show(note, more ? "more" : !cards.size && "none", (which) => (which === "more"
       ? h("p.quiet", "More are waiting. They appear as these are decided.")
       : h("div.panel", empty("Nothing to decide", "Calls that need approval, and calls whose outcome is unknown, appear here."))));
     const hasCard = (run) => [...cards.values()].some(({ call }) => call.run_id === run.id && call.tenant_id === run.tenant_id);
-    const runs = items.filter((run) => !["question", "queued"].includes(run.detail) && !hasCard(run) && !(more && DECIDABLE.includes(run.detail)));
+    const runs = items.filter((run) => !["question", "queued", "timer"].includes(run.detail) && !hasCard(run) && !(more && DECIDABLE.includes(run.detail)));
     sync(rows, runs, (run) => JSON.stringify([run.tenant_id, run.id]), (run) => row(STOPPED, run));
     stopped.hidden = !runs.length && !stopped.matches(":focus-within");
   }, { on: /^(approval|tool|run|session)\./, every: may("auditor") ? 10 : 3 });

@@ -1,12 +1,13 @@
 // The lines of a session's story, as a transcript and as a timeline.
 
+import { sessionHref } from "./address.js";
 import { h } from "./dom.js";
 import { cost, duration } from "./format.js";
 import { prose } from "./text.js";
 
 const SPEECH = ["user", "assistant", "system", "reasoning", "reply", "correction"];
-const ASIDES = ["call", "result", "question", "edited", "erasure", "appended"];
-const WAITS = ["approval", "suspended", "question", "unknown", "budget"];
+const ASIDES = ["call", "result", "question", "edited", "erasure", "appended", "handoff", "signal"];
+const WAITS = ["approval", "suspended", "question", "unknown", "budget", "waiting"];
 const LONG = 400;
 
 const isMessage = (line) => SPEECH.includes(line.kind) || line.inherited || line.type === "session.appended";
@@ -38,7 +39,7 @@ const toneOf = (line) =>
 /** From a millisecond to a quarter of an hour, on a logarithmic scale, so that a wait does not flatten the calls. */
 const share = (seconds) => Math.min(Math.max(Math.log10(Math.max(seconds, 0.001) * 1000) / 6, 0.04), 1);
 
-export function step(line, open) {
+export function step(line, open, tenant) {
   const time = new Date(line.time);
   const onclick = () => open(line.seq, line.kind === "request" && !line.erased ? "Request" : "Event");
   const text = line.kind === "subtotal" ? line.text.replace(/; cost .*/, "") : line.text.slice(0, LONG);
@@ -49,5 +50,6 @@ export function step(line, open) {
       h("span.what", prose(text)),
       h("span.measures",
         line.cost && cost(line.cost.known, line.cost.missing),
-        line.seconds !== null && h("span.took", { style: { "--share": share(line.seconds) } }, duration(line.seconds)))));
+        line.seconds !== null && h("span.took", { style: { "--share": share(line.seconds) } }, duration(line.seconds)))),
+    line.child_run_id && h("a.child", { href: sessionHref(line.child_run_id, tenant), "aria-label": "Open the child run" }, "Open"));
 }

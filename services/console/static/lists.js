@@ -3,10 +3,10 @@
 import { href, remember, sessionHref } from "./address.js";
 import { get, may, me } from "./api.js";
 import { h, show, sync } from "./dom.js";
-import { count, duration, when, words } from "./format.js";
+import { count, duration, when } from "./format.js";
 import { keepFresh } from "./live.js";
 import { exact } from "./text.js";
-import { badge, button, empty, heading, isIdle, row, searchBox, select, setIdle, table } from "./widgets.js";
+import { badge, button, empty, heading, isIdle, row, runStatus, searchBox, select, setIdle, table } from "./widgets.js";
 
 const STATUSES = ["queued", "running", "suspended", "completed", "failed", "cancelled"];
 const STEADY_MS = 1000;
@@ -27,9 +27,9 @@ export const sessions = (view) => list(view, "Sessions", [
 ]);
 
 export const runs = (view) => list(view, "Runs", [
-  ["Run", (run) => link(run.id, sessionHref(run.session_id, run.tenant_id, { run: hasEnded(run) ? run.id : null })), "first"],
-  ["Status", (run) => [badge(run.status), run.detail && run.status !== "completed" && h("span.quiet.wide-only", words(run.detail))]],
-  ["Session", (run) => h("span.id", exact(run.session_id)), "wide-only"],
+  ["Run", (run) => [link(run.id, sessionHref(run.session_id, run.tenant_id, { run: hasEnded(run) ? run.id : null })), run.parent_run_id && badge("child")], "first"],
+  ["Status", runStatus],
+  ["Session", (run) => h("span.id", exact(run.root_session_id)), "wide-only"],
   ...owners().map(([title, cell]) => [title, cell, "wide-only"]),
   ["Took", took, "number wide-only"],
   ["Started", (run) => when(run.created_at), "number"],

@@ -2,6 +2,7 @@
 
 import { href, remember, sessionHref } from "./address.js";
 import { get, may, path } from "./api.js";
+import { childRuns } from "./children.js";
 import { following, h, show, sync } from "./dom.js";
 import { cost, count, plural, when } from "./format.js";
 import { forkButton, inspect } from "./inspector.js";
@@ -18,7 +19,8 @@ export function session(view) {
   const route = path`sessions/${id}`;
   const [facts, related, verdict] = [h("div"), h("div.related"), h("span.verdict", { role: "status" })];
   const [transcript, timeline] = ["Transcript", "Timeline"].map((name) => h("ol.pane", { "aria-label": name, tabindex: 0 }));
-  const [moment, paging] = [h("output"), h("span.quiet")];
+  const [moment, paging, below, chat] = [h("output"), h("span.quiet"), h("div.below"), h("span")];
+  let hasChildren = false;
   let { run } = view.params; // It opens where that run ended.
   let at = Number(view.params.at) || null; // With none, it follows the end.
   let [cursors, next, events, moved, verified] = [[], null, 1, true, null];
@@ -40,6 +42,7 @@ export function session(view) {
   const earlier = button("Earlier", () => next && go(at, [...cursors, next]), "plain");
   const later = button("Later", () => isIdle(later) || go(at, cursors.slice(0, -1)), "plain");
   const pager = h("span.tools", { hidden: true }, paging, earlier, later);
+  const fork = h("span", forkButton(id, tenant, () => at ?? events));
   const open = (seq, tab) => inspect({ id, tenant, seq, last: events, tab });
 
   function place() {
@@ -72,21 +75,24 @@ export function session(view) {
       get(route, { tenant }, view.signal),
       get(`${route}/story`, { tenant, at, limit: LINES, cursor: cursors.at(-1) }, view.signal),
     ]);
-    [events, next] = [story.events, story.next];
+    [events, next, hasChildren] = [story.events, story.next, story.tree_cost !== null];
     place();
-    show(facts, { ...info, runs: story.runs, tokens: story.tokens, cost: story.cost }, summary);
+    show(facts, { ...info, runs: story.runs, tokens: story.tokens, cost: story.cost, whole: story.tree_cost }, summary);
+    show(below, story.children.length > 0 && story.children, childRuns);
+    show(chat, may("user") && !info.parent_id, () => h("a.button", { href: href("chat", { id, tenant }) }, "Open in chat"));
+    fork.hidden = Boolean(info.parent_id);
     sync(related, relatives(info, story), (each) => each.id, relative);
     const spoken = story.items.filter(isSaid);
     following(transcript, () => sync(transcript, spoken.length ? spoken : [{}], (line) => line.index, (line) =>
       (line.kind ? said(line, open) : h("li", empty("Nothing is said here", "Move the slider to a later event.")))), jump);
-    following(timeline, () => sync(timeline, withCosts(story.items).filter(isStep), (line) => line.index, (line) => step(line, open)), jump);
+    following(timeline, () => sync(timeline, withCosts(story.items).filter(isStep), (line) => line.index, (line) => step(line, open, tenant)), jump);
     pager.hidden &&= !next;
     paging.textContent = story.items.length ? `Events ${count(story.items[0].seq)}–${count(story.items.at(-1).seq)}` : "";
     setIdle(earlier, !next);
     setIdle(later, !cursors.length);
     view.report(story.problem && new Error(`The story stops early. ${story.problem}`), session);
     if (!verified) verify().catch(() => {}); // The badge says so, and the button gives the cause.
-  });
+  }, { on: { test: (type) => hasChildren && /^(run|cost)\./.test(type) } }); // A child's events are not in this session.
 
   const start = async () => {
     const { position } = await get("me", {}, view.signal);
@@ -96,11 +102,11 @@ export function session(view) {
   follow({ session_id: id, tenant }, start, (event) => event.type === "message.delta" || refresh(), view.signal);
 
   return [
-    heading(h("span.id", exact(id ?? "")), verdict, action("Verify", verify),
-      may("user") && h("a.button", { href: href("chat", { id, tenant }) }, "Open in chat")),
+    heading(h("span.id", exact(id ?? "")), verdict, action("Verify", verify), chat),
     facts,
     related,
-    h("div.panel.scrubber", slider, moment, latest, button("Inspect", () => open(at ?? events)), forkButton(id, tenant, () => at ?? events)),
+    below,
+    h("div.panel.scrubber", slider, moment, latest, button("Inspect", () => open(at ?? events)), fork),
     h("div.split",
       h("section.panel", h("header", h("h2", "Transcript")), transcript),
       h("section.panel", h("header", h("h2", "Timeline"), pager), timeline)),
@@ -114,13 +120,15 @@ const summary = (info) => h("div.figures",
   figure("Runs", count(info.runs)),
   figure("Usage", info.tokens),
   figure("Cost", cost(info.cost.known, info.cost.missing)),
+  info.whole && figure("With child runs", cost(info.whole.known, info.whole.missing)),
   figure("Began", when(info.created_at)));
 
 /** The other sessions that this one leads to. */
 const relatives = (info, story) => [
+  info.parent_id && { label: "Called by", id: info.parent_id, tenant: info.tenant_id },
   info.forked_from && { label: "Forked from", id: info.forked_from, tenant: info.tenant_id, seq: info.forked_at, at: info.forked_at },
   ...story.forks.map((fork) => ({ label: "Fork", id: fork.id, tenant: fork.tenant_id, seq: fork.forked_at })),
 ].filter(Boolean);
 
 const relative = ({ label, id, tenant, seq, at }) =>
-  h("a.button", { href: sessionHref(id, tenant, { at }) }, h("span.quiet", label), h("span.id", exact(id)), h("span.quiet", `at event ${seq}`));
+  h("a.button", { href: sessionHref(id, tenant, { at }) }, h("span.quiet", label), h("span.id", exact(id)), seq && h("span.quiet", `at event ${seq}`));

@@ -8,6 +8,7 @@ import { announce } from "./live.js";
 const TONES = { completed: "good", running: "busy", suspended: "warn", failed: "bad" };
 
 export const badge = (text, tone = TONES[text]) => h("span.badge", { "data-tone": tone }, words(text));
+export const runStatus = (run) => [badge(run.status), run.detail && run.status !== "completed" && h("span.quiet.wide-only", words(run.detail))];
 export const empty = (title, ...hint) => h("div.empty", h("strong", title), h("p", hint));
 export const heading = (title, ...tools) => h("header.heading", h("h1", { tabindex: -1 }, title), h("div.tools", tools));
 export const panel = (title, ...body) => h("section.panel", h("h2", title), body);
