@@ -1,5 +1,8 @@
 """Annalis: an event-sourced kernel for LLM agents."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from annalis.agent import Agent
 from annalis.budgets import BudgetStatus
 from annalis.conversation import (
@@ -155,8 +158,28 @@ from annalis.workflows import (
     WorkflowResult,
 )
 
+if TYPE_CHECKING:
+    from annalis.harness import (
+        Ability,
+        CompletionDecision,
+        ExecutionServices,
+        Grants,
+        HarnessBudgets,
+        HarnessDefinition,
+        HarnessDriver,
+        HarnessHandle,
+        HarnessOutcome,
+        HarnessRuntime,
+        HarnessSessionConflict,
+        agent_driver,
+        custom_driver,
+        team_driver,
+        workflow_driver,
+    )
+
 __all__ = [
     "ALL_TENANTS",
+    "Ability",
     "Adjustment",
     "Agent",
     "AgentError",
@@ -183,6 +206,7 @@ __all__ = [
     "ClearToolUsesEdit",
     "CommunicationCapabilities",
     "CompleteOptions",
+    "CompletionDecision",
     "ConditionStep",
     "ContextCompactionError",
     "Continuation",
@@ -194,7 +218,9 @@ __all__ = [
     "Event",
     "ExecutedToolCall",
     "ExecutionPolicy",
+    "ExecutionServices",
     "FunctionStep",
+    "Grants",
     "GraphStep",
     "Guardrail",
     "GuardrailError",
@@ -202,6 +228,13 @@ __all__ = [
     "Guardrails",
     "Handoff",
     "HandoffTarget",
+    "HarnessBudgets",
+    "HarnessDefinition",
+    "HarnessDriver",
+    "HarnessHandle",
+    "HarnessOutcome",
+    "HarnessRuntime",
+    "HarnessSessionConflict",
     "HitlInterrupt",
     "HookContext",
     "HybridConversationManager",
@@ -288,12 +321,14 @@ __all__ = [
     "Worker",
     "Workflow",
     "WorkflowResult",
+    "agent_driver",
     "anthropic",
     "ask_user",
     "collect_stream",
     "console_events",
     "context_editing_middleware",
     "create_sub_agent_middleware",
+    "custom_driver",
     "default_runtime",
     "define_async_tool",
     "define_tool",
@@ -317,6 +352,7 @@ __all__ = [
     "registry",
     "skills",
     "summarization_middleware",
+    "team_driver",
     "todo_list",
     "tool",
     "tool_cache",
@@ -327,4 +363,13 @@ __all__ = [
     "validate_model_request",
     "verify_export",
     "vertex",
+    "workflow_driver",
 ]
+
+if not TYPE_CHECKING:  # Type checkers would take any name for one of these.
+
+    def __getattr__(name: str) -> Any:
+        """The harness's names, which are imported on first use."""
+        if name not in __all__:
+            raise AttributeError(f"module 'annalis' has no attribute {name!r}")
+        return getattr(import_module("annalis.harness"), name)
