@@ -12,12 +12,12 @@ from annalis.history import no_session
 from annalis.kernel import events as ev
 from annalis.kernel.arguments import refuse_unknown
 from annalis.kernel.background import run_blocking
-from annalis.kernel.callables import resolved
+from annalis.kernel.engine import Engine
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.ids import DEFAULT_TENANT, Stream
-from annalis.kernel.log.erasure import erasures_of
-from annalis.rehearsal.comparison import Comparison, Player
-from annalis.rehearsal.recording import moments_of
+from annalis.rehearsal.comparison import Comparison
+from annalis.rehearsal.player import Player
+from annalis.rehearsal.recording import Recording, recording_of
 from annalis.rehearsal.report import Divergence, ReplayReport
 from annalis.runtime import Runtime
 from annalis.wiring import Wiring
@@ -39,7 +39,7 @@ class ReplayOptions(TypedDict, total=False):
 async def check_replay(
     agent: Agent | Sequence[Agent], session_id: str, **options: Unpack[ReplayOptions]
 ) -> ReplayReport:
-    """Compare an agent with its runs in a session. It writes nothing, and calls no model and no tool.
+    """Compare an agent with its runs in a session, and their children. It writes nothing, and calls no model or tool.
 
     A list must have an agent for every run. If there is nothing to compare, it raises.
     """
@@ -47,24 +47,24 @@ async def check_replay(
     agents, stream = _by_name(agent), Stream.session(session_id, options.get("tenant_id", DEFAULT_TENANT))
     async with _opened(next(iter(agents.values())), options) as wiring:
         engine = (await wiring()).engine
-        journal = await engine.journals.open(stream)
-        if not (last := journal.folded.head.seq):
+        if not (recording := await recording_of(engine, stream)):
             raise no_session(stream.id, stream.tenant)
-        erased = max((each.row.seq for each in await erasures_of(engine.store, stream.key)), default=0)
-        moments = await moments_of(engine.store, stream.key, erased, last)
-    if unreadable := journal.state.unreadable:
-        raise AgentError(ErrorCode.STORE_NEWER, f"The session holds a {unreadable!r} event. Upgrade to check it.")
+        return await _compared(engine, recording, agents, isinstance(agent, Agent), options)
+
+
+async def _compared(
+    engine: Engine, recording: Recording, agents: Mapping[str, Agent], is_single: bool, options: ReplayOptions
+) -> ReplayReport:
+    session_id, moments, erased = recording.stream.id, recording.moments, recording.erased
     ran = {moment.event.agent for moment in moments if isinstance(moment.event, ev.RunStarted)}
     absent = ", ".join(map(repr, sorted(ran - agents.keys())))
-    if absent and not (isinstance(agent, Agent) and agent.name in ran):
+    if absent and not (is_single and agents.keys() <= ran):
         given = ", ".join(map(repr, agents))
         raise InvalidInput(f"Session {session_id!r} has runs of {absent}, and the check was given only {given}.")
     notes = [f"Not compared: the runs of {absent}."] * bool(absent)
     notes += [f"Not compared: what came before the erasure at event {erased}."] * bool(erased)
-    players = {
-        name: await _player(agents[name], stream, journal.state.user_id, options) for name in ran & agents.keys()
-    }
-    comparison = Comparison(stream, moments, players, journal.digest)
+    players = {name: _player(agents[name], options) for name in ran & agents.keys()}
+    comparison = Comparison(engine, recording, players)
     report = await comparison.report(notes)
     # The log does not say whether its runs had one dict, as in an agent's own session, or a copy each.
     sharing = {
@@ -72,9 +72,9 @@ async def check_replay(
         for name, player in players.items()
         if options.get("invocation_state") is not None or agents[name].options.invocation_state is not None
     }
-    if not report and sharing and comparison.wrote_invocation_state:
+    if not report and sharing and comparison.found.wrote_invocation_state:
         notes += ["It replays only if its runs share one invocation_state, as in an agent's own session."]
-        report = await Comparison(stream, moments, players | sharing, journal.digest).report(notes) or report
+        report = await Comparison(engine, recording, players | sharing).report(notes) or report
     if report and not (report.requests or report.decisions):
         code, since = (ErrorCode.SESSION_ERASED, " since it was erased") if erased else (ErrorCode.NOT_FOUND, "")
         raise AgentError(code, f"Session {session_id!r} has had no request or decision to compare{since}.")
@@ -118,12 +118,8 @@ async def _opened(agent: Agent, options: ReplayOptions) -> AsyncIterator[Wiring]
             await asyncio.wrap_future(reader.close())
 
 
-async def _player(agent: Agent, stream: Stream, user_id: str | None, options: ReplayOptions) -> Player:
-    blueprint, middleware, deps = agent._blueprint, agent.options.middleware or (), options.get("deps")
-    asks = any(callable(tool.requires_approval) for tool in agent.tools)
-    has_hooks = middleware or blueprint.policies or blueprint.guardrails.input or blueprint.guardrails.output or asks
-    if deps is None and agent.options.deps and has_hooks:
-        deps = await resolved(agent.options.deps(stream.tenant, user_id))
+def _player(agent: Agent, options: ReplayOptions) -> Player:
     if (shared := options.get("invocation_state")) is None:
         shared = agent.options.invocation_state or {}
-    return Player(blueprint, middleware, deps, shared, bool(has_hooks))
+    given = options.get("deps")
+    return Player(agent._blueprint, agent.options.deps if given is None else lambda *_: given, shared)

@@ -1,6 +1,6 @@
 """A session's events as a story that a person can read. It is told here, and shown elsewhere."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -45,12 +45,18 @@ class Line:
     media: tuple[MediaBlock, ...] = ()
     child_run_id: str | None = None
     """The child run that it starts, waits for or has the result of. That is also the id of the child's session."""
+    session_id: str | None = None
+    """In the story of a tree: the child run that it is from, in whose session `seq` counts."""
+    path: tuple[str, ...] = ()
+    """The agents from the root down to that."""
 
     def __str__(self) -> str:
         """Further lines of the text are indented, so that none can pass for an entry."""
         took = "" if self.seconds is None else span(self.seconds)
-        margin = f"{self.seq:>4}  {self.time.astimezone():%T}  {self.kind:<10}  {took:>7}  "
-        hint = f" (--request {self.seq})" if self.kind == "request" and not self.erased else ""
+        margin = "".join(f"{agent} | " for agent in self.path[1:])
+        margin += f"{self.seq:>4}  {self.time.astimezone():%T}  {self.kind:<10}  {took:>7}  "
+        of = f"replay {self.session_id} " * bool(self.session_id)
+        hint = f" ({of}--request {self.seq})" if self.kind == "request" and not self.erased else ""
         if self.kind == "run" and self.type in (ev.RunStarted.type, ev.RunQueued.type):
             hint = f" on {self.time.astimezone():%F}"
         return margin + self.text.replace("\n", "\n" + " " * len(margin)) + hint
@@ -78,7 +84,9 @@ async def transcript(events: AsyncIterable[Event]) -> AsyncIterator[Line]:
 class Teller:
     """It is given a session's events in order, and knows what they add up to so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, above: Sequence[Tally] = ()) -> None:
+        self._above = above
+        """If it tells of a child run: the tallies that this counts in too."""
         self.runs: dict[str | None, ToldRun] = {}
         self.tally = Tally()
         self.user_id: str | None = None
@@ -98,11 +106,10 @@ class Teller:
         """The child run of each call that has one."""
 
     def tell(self, event: Event) -> Iterator[Line]:
-        data, run = event.data, self.runs.get(event.run_id)
+        data = event.data
         if isinstance(data, ev.ModelRequested | ev.UsageRecorded | ev.CostAssessed):
-            self.tally.add(data)
-            if run:
-                run.tally.add(data)
+            for tally in self.tallies(event.run_id):
+                tally.add(data)
         if self._awaited and not isinstance(data, ev.RunWoken):
             self._awaited.pop(getattr(data, "approval_id", None) or getattr(data, "call_id", ""), None)
         for teller in (self._of_runs, self._of_attempts, self._of_replies, self._of_calls, self._of_decisions):
@@ -110,6 +117,10 @@ class Teller:
         yield from self._of_programs(event)
         yield from self._of_jobs(event)
         yield from self._of_session(event)
+
+    def tallies(self, run_id: str | None) -> list[Tally]:
+        """All that an attempt of this run counts in."""
+        return [*self._above, self.tally, *([run.tally] if (run := self.runs.get(run_id)) else [])]
 
     def awaited(self, run_id: str | None) -> list[str]:
         return [what for run, what in self._awaited.values() if run == run_id]

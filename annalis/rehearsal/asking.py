@@ -1,13 +1,15 @@
 """Putting one question to today's agent, through `decide` and the effects. Nothing that comes of it is kept."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import takewhile
 from typing import Any
 
 from annalis.kernel import events as ev
 from annalis.kernel.core.decide import decide
 from annalis.kernel.core.evolve import evolve
+from annalis.kernel.core.programs import follow_program
 from annalis.kernel.core.state import Call, Run, State
 from annalis.kernel.core.terms import CallModel, CallTool, CheckInput, Decision, ScreenCall, Turn
 from annalis.kernel.effects.model_call import ModelCall
@@ -22,7 +24,7 @@ from annalis.kernel.models import PublicPart
 from annalis.kernel.tools import ToolResult
 from annalis.kernel.values import as_text, copied
 from annalis.rehearsal.report import event_lines, message_lines
-from annalis.rehearsal.tape import reply_of
+from annalis.rehearsal.tape import Tape, reply_of
 from annalis.rehearsal.understudy import altered
 
 Question = Callable[[Scope], Awaitable[list[str]]]
@@ -51,6 +53,31 @@ async def step(scope: Scope) -> list[str]:
     if not isinstance(_decide(scope, None).then, CallModel):
         return await decision(None, scope)
     return step_lines(_events(await ModelCall(scope, None).perform())) or []
+
+
+async def course(scope: Scope) -> list[str]:
+    """What a program asks for next, or comes to."""
+    if not scope.agent.plan.program:
+        return await decision(None, scope)
+    return course_lines(_plain(_decide(scope, None).events))
+
+
+def course_lines(events: Sequence[Any]) -> list[str]:
+    if events and isinstance(events[-1], ev.RunFailed):
+        return event_lines(events[-1])
+    if events and isinstance(events[0], ev.StepPlanned):
+        events = one_batch(events)
+    return event_lines(*(event for event in events if not isinstance(event, ev.MessageStarted)))
+
+
+def one_batch(events: Iterable[Any]) -> list[ev.StepPlanned]:
+    """The leading steps, up to one that is its own result: a program hears that before it asks for more."""
+    batch = []
+    for event in takewhile(lambda event: isinstance(event, ev.StepPlanned), events):
+        batch.append(event)
+        if event.tool is None:
+            break
+    return batch
 
 
 async def failure(recorded: list[str], scope: Scope) -> list[str]:
@@ -120,12 +147,18 @@ def active(state: State) -> Run:
 
 def _decide(scope: Scope, call_id: str | None) -> Decision:
     """With the other calls out of the way, since their timing is not the agent's doing."""
-    run = active(state := scope.state.copy())
+    run, plan = active(state := scope.state.copy()), scope.agent.plan
+    transfers = {call.id for call in run.calls if call.name in plan.tools and plan.tools[call.name].kind == "transfer"}
+    rivals = transfers if call_id in transfers else ()  # A second transfer in a reply is why both are refused.
     for call in run.calls:
-        if call.id != call_id:
+        if call.id != call_id and call.id not in rivals:
             call.status, call.approval = "done", None
-    turn = Turn(scope.agent.plan, run.id, "check", mint, _NEVER_LATE, scope.recorder.digest)
+    tape = scope.recorder
+    assert isinstance(tape, Tape)
+    turn = Turn(plan, run.id, "check", mint, _NEVER_LATE, tape.digest, flows=tape.flows, doubts=scope.caller.doubts)
     run.owner, turn.policed = turn.owner, bool(scope.agent.policies)
+    if plan.program and call_id is None:
+        return follow_program(state, run, turn, plan.program) or Decision()
     return decide(state, turn)
 
 

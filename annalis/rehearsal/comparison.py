@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from annalis.children import errand_behind
 from annalis.kernel import events as ev
 from annalis.kernel.agent_state import AgentState
+from annalis.kernel.core.flow import Flow
 from annalis.kernel.core.state import Call, Run
 from annalis.kernel.core.terms import ScreenCall
-from annalis.kernel.effects.scope import Blueprint, Caller, Scope, current_scope
-from annalis.kernel.errors import ErrorCode
-from annalis.kernel.ids import Stream
+from annalis.kernel.effects.scope import Caller, Scope, current_scope
+from annalis.kernel.engine import Engine
+from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.messages import ChatMessage
 from annalis.kernel.middleware import AgentMiddleware, Chain, Middleware
 from annalis.kernel.progress import Audience
@@ -21,8 +23,17 @@ from annalis.kernel.values import as_text
 from annalis.rehearsal import asking
 from annalis.rehearsal.hindsight import Hindsight
 from annalis.rehearsal.passage import Passage, outcome_of
-from annalis.rehearsal.recording import Moment
-from annalis.rehearsal.report import Divergence, ReplayReport, divergence_of, event_lines, message_lines, request_lines
+from annalis.rehearsal.player import Player
+from annalis.rehearsal.recording import Moment, Recording, recording_of
+from annalis.rehearsal.report import (
+    Divergence,
+    ReplayReport,
+    divergence_of,
+    event_lines,
+    message_lines,
+    place,
+    request_lines,
+)
 from annalis.rehearsal.tape import Cut, Tape
 from annalis.rehearsal.understudy import understudy
 
@@ -37,20 +48,8 @@ _LEFT_BY_A_TOOL = (
     "Tools do not run in a check. If one sets invocation_state for a hook, that can diverge without a change: "
     "pass the value as the check's invocation_state."
 )
+_OF_A_PROGRAM = (ev.StepPlanned, ev.RunProduced, ev.MessageStarted)
 _ABOUT_A_CALL = (ev.ToolStarted, ev.ToolFailed, ev.ApprovalRequested, ev.QuestionAsked, ev.AnswerAccepted)
-
-
-@dataclass(frozen=True)
-class Player:
-    """Today's agent, and what a caller would lend it."""
-
-    agent: Blueprint
-    middleware: Sequence[AgentMiddleware]
-    deps: Any
-    invocation_state: dict[str, Any]
-    has_hooks: bool
-    shares_invocation_state: bool = False
-    """Among its runs. Otherwise each call of `run` or `resume` has its own copy."""
 
 
 class _Diverged(Exception):
@@ -58,15 +57,34 @@ class _Diverged(Exception):
         self.divergence = divergence
 
 
+@dataclass
+class Findings:
+    """Of a whole tree."""
+
+    requests: int = 0
+    decisions: int = 0
+    notes: dict[str, str] = field(default_factory=dict)
+    """Each with its first place."""
+    unproven: Divergence | None = None
+    """It counts only if there is none that shows an effect."""
+    wrote_invocation_state: bool = False
+    tool_ran: bool = False
+    met_hooks: bool = False
+
+
 class Comparison:
-    def __init__(
-        self, stream: Stream, moments: Sequence[Moment], players: Mapping[str, Player], digest: Callable[[object], str]
-    ) -> None:
-        self._stream, self._moments, self._players, self._digest = stream, moments, players, digest
-        self._requests = self._decisions = self._index = self._covered = 0
-        self._notes: dict[str, int] = {}
+    """Of one session. Each child run gets its own, where its call first starts."""
+
+    def __init__(self, engine: Engine, recording: Recording, players: Mapping[str, Player]) -> None:
+        self._engine, self._players, self.found = engine, players, Findings()
+        self._stream, self._moments, _, self._digest = recording
+        self._index = self._covered = 0
+        self._path: tuple[str, ...] = ()
+        """If it is a child of the session that is checked: the agents from the root down to it."""
         self._lent = {name: copy(player.invocation_state) for name, player in players.items()}
-        self.wrote_invocation_state = self._tool_ran = False
+        self._acting: dict[tuple[str, ...], Player] = {}
+        self._children: set[str] = set()
+        self._flows: dict[str, Flow] = {}
         self._aside: list[Moment] = []
         """The requests that hooks and tools have made since the last reply."""
         self._unguarded: list[ChatMessage] = []
@@ -75,10 +93,20 @@ class Comparison:
         """The calls that were open when the run was claimed. To start one again is a decision, and no retry."""
         self._struck = False
         """A tool or a budget has given the run a reason to fail."""
-        self._unproven: Divergence | None = None
-        """It counts only if there is none that shows an effect."""
 
     async def report(self, notes: Sequence[str]) -> ReplayReport:
+        found = self.found
+        try:
+            await self._go_through()
+            divergence = found.unproven
+        except _Diverged as diverged:
+            divergence = diverged.divergence
+            if found.tool_ran and found.met_hooks:
+                notes = [*notes, _LEFT_BY_A_TOOL]
+        more = [f"{text}, first at {where}." for text, where in found.notes.items()]
+        return ReplayReport(self._stream.id, divergence, found.requests, found.decisions, (*notes, *more))
+
+    async def _go_through(self) -> None:
         try:
             for index, moment in enumerate(self._moments):
                 self._index, run = index, moment.before.active
@@ -90,19 +118,17 @@ class Comparison:
                     self._follow(moment, run)
                     if index >= self._covered:
                         await self._check(moment.event, run)
-            divergence = self._unproven
         except _Diverged as diverged:
-            divergence = diverged.divergence
-            if self._tool_ran and any(player.has_hooks for player in self._players.values()):
-                notes = [*notes, _LEFT_BY_A_TOOL]
-        more = [f"{text}, first at event {seq}." for text, seq in self._notes.items()]
-        return ReplayReport(self._stream.id, divergence, self._requests, self._decisions, (*notes, *more))
+            diverged.divergence = self._placed(diverged.divergence)
+            raise
 
     def _start(self, moment: Moment, started: ev.RunStarted) -> None:
         content = (moment.before.open_run(moment.run_id) or started).input
         self._unguarded = [] if started.guarded or content is None else [ChatMessage(role="user", content=content)]
         self._aside, self._struck = [], False
-        self._lend_afresh(started.agent)
+        self._flows.clear()
+        if not self._path:
+            self._lend_afresh(started.agent)
         first = self._back_over(lambda earlier: earlier.run_id == moment.run_id)
         player = self._players.get(started.agent)
         if player and not (moment.before.definition or self._moments[first].before.said):
@@ -117,12 +143,13 @@ class Comparison:
     def _follow(self, moment: Moment, run: Run) -> None:
         """Keep track of what the state does not say."""
         event = moment.event
-        self._tool_ran |= isinstance(event, ev.ToolCompleted | ev.ToolFailed)
+        self.found.tool_ran |= isinstance(event, ev.ToolCompleted | ev.ToolFailed)
         if isinstance(event, ev.RunSteered) and not (run.unchecked or self._recorded_agent.input_guardrails):
             self._unguarded.append(ChatMessage(role="user", content=event.input))
         elif isinstance(event, ev.RunClaimed):
             self._orphans, self._struck = {call.id for call in run.calls}, False
-            self._lend_afresh(run.agent)
+            if event.epoch > 1:
+                self._lend_afresh(run.agent)
         elif isinstance(event, _SIDE_REQUESTS) and not run.awaits_reply:
             self._aside.append(moment)
         elif isinstance(event, ev.ModelCompleted):
@@ -132,12 +159,14 @@ class Comparison:
         elif isinstance(event, ev.BudgetChecked):
             self._struck |= event.decision == "block"
         elif isinstance(event, ev.ToolFailed | ev.ToolLeftUncertain) and (call := run.call(event.call_id)):
-            self._struck |= call.status == "started" and event.reason != "rejected"
+            self._struck |= call.status == "started" and event.reason != "rejected" and call.key is None
 
     async def _check(self, event: object, run: Run) -> None:
         if isinstance(event, ev.RunFailed) and self._is_from_outside(event):
             return
-        if run.awaits_reply and isinstance(event, _OPENS_A_STEP):
+        if isinstance(event, _OF_A_PROGRAM) and self._recorded_agent.program:
+            await self._check_course(event)
+        elif run.awaits_reply and isinstance(event, _OPENS_A_STEP):
             await self._check_step(run)
         elif isinstance(event, ev.RunFailed):
             self._index, recorded = self._back_over(_closes_a_call), event_lines(event)
@@ -157,6 +186,38 @@ class Comparison:
             self._miss_any(self._moments[self._index].seq, "a redactor of results is gone", [event.name], today)
         elif call := run.call(getattr(event, "call_id", "")):
             await self._check_call(event, run, call)
+
+    async def _check_course(self, first: object) -> None:
+        """The steps that a team or a workflow asks for together, or what it comes to."""
+        moments, start = self._moments, self._index
+        if isinstance(first, ev.StepPlanned):
+            events: Sequence[object] = asking.one_batch(moments[n].event for n in range(start, len(moments)))
+            what = "other steps are asked for"
+        else:
+            end = next(n for n in range(start, len(moments)) if isinstance(moments[n].event, ev.RunEnded))
+            events, what = [each.event for each in moments[start : end + 1]], "the run comes to another result"
+        self._covered = start + len(events)
+        await self._expect(what, asking.course_lines(events), asking.course)
+        self._compare_definitions()
+
+    async def _check_child(self, subject: str, run: Run, call: Call, child_id: str) -> None:
+        player, seq = self._player, self._moments[self._index].seq
+        recording = await recording_of(self._engine, self._stream._replace(id=child_id))
+        starts = (each.event for each in (recording.moments if recording else ()))
+        started = next((event for event in starts if isinstance(event, ev.RunStarted)), None)
+        if not (recording and started and started.lineage):
+            self._note(f"Not compared: a child run of {call.name} that {'is erased' if recording else 'never began'}")
+            return
+        if not (errand := errand_behind(player.agent.plan.tools[call.name], call.args)):
+            self._note(f"Not compared: the child runs of {call.name}, which does not say what agent it runs")
+            return
+        _require_same(seq, f"{subject} goes to another agent", [started.agent], [errand.agent.name])
+        known = player.inherited is not None or not run.inherits
+        child = Comparison(self._engine, recording, {started.agent: player.calling(errand.agent._blueprint, known)})
+        child.found, child._path = self.found, tuple(started.lineage.agents)
+        child._lent[started.agent] = self._lent[run.agent]
+        await child._go_through()
+        self._lent[run.agent] = child._lent[started.agent]
 
     async def _check_input(
         self,
@@ -200,13 +261,21 @@ class Comparison:
         for name, one in zip(self._player.agent.chain.names, self._player.middleware, strict=True):
             if name in (old.middleware or ()) and any(getattr(one, member, None) for member in _RESHAPING):
                 self._note(f"Not compared: what the middleware {name!r} makes of replies and results")
+        self._compare_definitions()
+
+    def _compare_definitions(self) -> None:
+        old, new = self._recorded_agent, self._player.agent.plan.definition
+        if old.program:
+            what = "the arrangement differs, and the log does not hold the state that each step was given"
+            self._miss_any(self._moments[self._index].seq, what, [old.program], [new.program or "an agent"])
         for name, value in new:
             if (getattr(old, name) or None) != (value or None):
-                self._note(f"The agent differs in its {name}")
+                self._note(f"The agent {f'{new.name!r} ' * bool(self._path)}differs in its {name}")
 
     def _miss_any(self, seq: int, what: str, recorded: Sequence[str] | None, today: Sequence[str] | None) -> None:
-        if not self._unproven and Counter(recorded) - Counter(today):
-            self._unproven = divergence_of(seq, what, recorded or [], today or [])
+        if not self.found.unproven and Counter(recorded) - Counter(today):
+            divergence = divergence_of(seq, what, recorded or [], today or [])
+            self.found.unproven = divergence and self._placed(divergence)
 
     async def _check_call(self, event: object, run: Run, call: Call) -> None:
         subject = f"the call {call.name}({as_text(call.args):.200})"
@@ -216,6 +285,9 @@ class Comparison:
                 await self._expect(
                     f"{subject} has another result", asking.result_lines(event), question, middleware=new
                 )
+        elif call.status == "waiting":  # It has passed every check, and only meets the hooks around it again.
+            if isinstance(event, ev.ToolStarted):
+                await self._check_passage(f"middleware treats {subject} differently", call)
         elif call.status != "pending" and not (isinstance(event, ev.ToolStarted) and call.id in self._orphans):
             return
         elif isinstance(event, ev.ToolScreened | ev.PolicyDecided):
@@ -226,6 +298,14 @@ class Comparison:
             await self._expect(f"{subject} is treated differently", event_lines(event), question)
             if isinstance(event, ev.ToolStarted):
                 await self._check_passage(f"middleware treats {subject} differently", call)
+                if event.child and event.child not in self._children and not self._is_held(call):
+                    self._children.add(event.child)
+                    await self._check_child(subject, run, call, event.child)
+
+    def _is_held(self, call: Call) -> bool:
+        """Middleware asks for approval before the tool is entered, and the approver may yet edit the call."""
+        end = outcome_of(call, self._moments, self._index) if self._recorded_agent.middleware else None
+        return end is not None and isinstance(self._moments[end].event, ev.ToolScreened)
 
     async def _check_passage(self, what: str, call: Call) -> None:
         """In the order in which calls started, since that is how their hooks were entered."""
@@ -248,7 +328,7 @@ class Comparison:
         following = [moment.event for moment in self._moments[self._index + hooks : self._index + hooks + 1]]
         rulings = [event for event in following if isinstance(event, ev.PolicyDecided) and event.call_id == call.id]
         self._covered = self._index + hooks + len(rulings)
-        if rulings and run.inherits:
+        if rulings and run.inherits and self._player.inherited is None:
             self._note("Not compared: the rulings in a run that is bound by its caller's policies")
             rulings = []
         elif not hooks and rulings[0].digest != self._digest([call.name, call.args]):
@@ -274,8 +354,9 @@ class Comparison:
         for values in states.values():
             lent = copy(self._lent[name])
             tape = Tape(step or self._aside, last.seq, self._digest, bool(step), recorded is not None)
+            tape.flows = self._flows
             today = await self._ask(question, tape, values, lent, middleware)
-            self.wrote_invocation_state |= _identities(lent) != _identities(self._lent[name])
+            self.found.wrote_invocation_state |= _identities(lent) != _identities(self._lent[name])
             divergence = tape.divergence
             if today is not None and step and tape.takes:
                 divergence, today = self._unsent(tape, today), None
@@ -283,8 +364,8 @@ class Comparison:
                 divergence = divergence_of(last.seq, what, recorded, today)
             if divergence is None:
                 self._lent[name] = lent
-                self._requests += tape.matched
-                self._decisions += today is not None and recorded is not None
+                self.found.requests += tape.matched
+                self.found.decisions += today is not None and recorded is not None
                 if tape.unknown:
                     self._note(f"Not compared: {tape.unknown}")
                 return tape
@@ -302,10 +383,14 @@ class Comparison:
         """`None` if the tape cuts it short."""
         player, state = self._player, self._moments[self._index].before.copy()
         middleware = player.middleware if middleware is None else middleware
-        agent = understudy(player.agent, middleware, self._recorded_agent.middleware or (), tape, self._note)
+        self.found.met_hooks |= player.has_hooks
+        agent = replace(player.agent, policies=player.policies) if player.inherited else player.agent
+        agent = understudy(agent, middleware, self._recorded_agent.middleware or (), tape, self._note)
         run, state.definition = asking.active(state), agent.plan.definition
         run.cancel_reason, run.deadline, run.attempts, run.drafts = None, None, {}, {}
-        caller = Caller(AgentState(), lent, player.deps, Audience(None, streaming=False))
+        run.inherits &= player.inherited is None  # Otherwise those policies are among the agent's.
+        deps = await player.deps_for_hooks(self._stream.tenant, state.user_id)
+        caller = Caller(AgentState(), lent, deps, Audience(None, streaming=False), doubts=self._doubts(run))
         caller.state.rebase(values, state.erasures)
         outer, lines = current_scope.set(scope := Scope(agent, caller, self._stream, state, run, tape)), None
         try:
@@ -315,6 +400,15 @@ class Comparison:
         finally:
             current_scope.reset(outer)
         return lines
+
+    def _doubts(self, run: Run) -> list[Call]:
+        """That a twin's outcome was then unknown elsewhere in the tree shows only in the refusal."""
+        event = self._moments[self._index].event
+        if run.is_child and isinstance(event, ev.ToolFailed) and event.reason == "refused":
+            return [
+                replace(call, status="uncertain", repeatable=False) for call in run.calls if call.id == event.call_id
+            ]
+        return []
 
     def _unsent(self, tape: Tape, today: list[str]) -> Divergence | None:
         """The log has only a failure's text, and a `wrap_model` hook may have gone on because of its class."""
@@ -326,7 +420,8 @@ class Comparison:
 
     def _is_from_outside(self, failed: ev.RunFailed) -> bool:
         late = failed.code == ErrorCode.TIMEOUT or "its deadline_ms of" in failed.message
-        return self._struck or late or failed.code == ErrorCode.BUDGET_NO_PRICE
+        spent = failed.code == ErrorCode.BUDGET_EXCEEDED and bool(self._recorded_agent.program)
+        return self._struck or late or spent or failed.code == ErrorCode.BUDGET_NO_PRICE
 
     def _back_over(self, holds: Callable[[Moment], bool]) -> int:
         index = self._index
@@ -336,7 +431,14 @@ class Comparison:
 
     @property
     def _player(self) -> Player:
-        return self._players[asking.active(self._moments[self._index].before).agent]
+        moment = self._moments[self._index]
+        run = asking.active(moment.before)
+        if (key := (run.agent, *run.handoffs)) not in self._acting:
+            try:
+                self._acting[key] = self._players[run.agent].acting(run.handoffs)
+            except AgentError as error:
+                _require_same(moment.seq, "a handoff has no target", [" > ".join(run.chain)], [error.message])
+        return self._acting[key]
 
     @property
     def _recorded_agent(self) -> ev.AgentConfigured:
@@ -357,7 +459,12 @@ class Comparison:
         return layers
 
     def _note(self, text: str) -> None:
-        self._notes.setdefault(text, self._moments[self._index].seq)
+        child = self._stream.id if self._path else None
+        self.found.notes.setdefault(text, place(self._moments[self._index].seq, child, self._path))
+
+    def _placed(self, divergence: Divergence) -> Divergence:
+        is_own = self._path and not divergence.path
+        return replace(divergence, child_run_id=self._stream.id, path=self._path) if is_own else divergence
 
 
 def _require_same(seq: int, what: str, recorded: Sequence[str], today: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from annalis.rehearsal.tape import Tape
 
 _RUNS, _ANSWERED = "the tool runs", "middleware answers in the tool's place"
 _REJECTED, _HELD, _FAILS = "the call is rejected", "middleware asks for approval", "middleware fails"
-_OUTCOMES = (ev.ToolCompleted, ev.ToolFailed, ev.ToolLeftUncertain, ev.ToolScreened)
+_OUTCOMES = (ev.ToolCompleted, ev.ToolFailed, ev.ToolLeftUncertain, ev.ToolScreened, ev.ToolWaiting)
 
 
 class _NoResult(BaseException):
@@ -46,6 +46,8 @@ class Passage:
             return [_RUNS if event.ran else _ANSWERED]
         if isinstance(event, ev.ToolScreened):
             return [_HELD]
+        if isinstance(event, ev.ToolWaiting):  # A handover may have come before the tool was entered.
+            return None if event.reason == "handover" else [_RUNS]
         if isinstance(earlier, ev.GuardrailChecked) and not earlier.passed:
             return None
         reason = getattr(event, "reason", None)

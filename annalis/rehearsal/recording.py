@@ -1,10 +1,15 @@
 """A session's events, each with the state that it met."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from annalis.kernel import events as ev
 from annalis.kernel.core.state import State
+from annalis.kernel.engine import Engine
+from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.folding import Folded, fold
+from annalis.kernel.ids import Stream
+from annalis.kernel.log.erasure import erasures_of
 from annalis.kernel.log.reading import Entry
 from annalis.kernel.stores.port import Store
 
@@ -18,7 +23,26 @@ class Moment(NamedTuple):
     before: State
 
 
-async def moments_of(store: Store, stream: str, after: int, last: int) -> list[Moment]:
+class Recording(NamedTuple):
+    stream: Stream
+    moments: list[Moment]
+    """Those after the last erasure."""
+    erased: int
+    """The `seq` of that, or 0."""
+    digest: Callable[[object], str]
+
+
+async def recording_of(engine: Engine, stream: Stream) -> Recording | None:
+    journal = await engine.journals.open(stream)
+    if not (last := journal.folded.head.seq):
+        return None
+    if unreadable := journal.state.unreadable:
+        raise AgentError(ErrorCode.STORE_NEWER, f"The session holds a {unreadable!r} event. Upgrade to check it.")
+    erased = max((each.row.seq for each in await erasures_of(engine.store, stream.key)), default=0)
+    return Recording(stream, await _moments_of(engine.store, stream.key, erased, last), erased, journal.digest)
+
+
+async def _moments_of(store: Store, stream: str, after: int, last: int) -> list[Moment]:
     """States share their transcript, so each costs the same however long that is."""
     start, moments = Folded.empty(stream), list[Moment]()
     before = start.state

@@ -24,9 +24,13 @@ class Divergence:
     """Of the recorded event in whose place today's agent does something else."""
     what: str
     diff: str
+    child_run_id: str | None = None
+    """If it is in a child run. `seq` then counts in that run's session, which has the same id."""
+    path: tuple[str, ...] = ()
+    """The agents from the root down to that."""
 
     def __str__(self) -> str:
-        return printable(f"At event {self.seq}, {self.what}.\n{self.diff}")
+        return printable(f"At {place(self.seq, self.child_run_id, self.path)}, {self.what}.\n{self.diff}")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class ReplayReport:
         same = f"{self.requests} request(s) and {self.decisions} decision(s)"
         head = f"replays: {same} are the same." if self else f"diverges, after {same}. {self.divergence}"
         return printable("\n".join([f"Session {self.session_id!r} {head}", *(f"Note: {each}" for each in self.notes)]))
+
+
+def place(seq: int, child_run_id: str | None, path: Sequence[str]) -> str:
+    return f"event {seq}" + f" of the child run {child_run_id} ({' > '.join(path)})" * bool(child_run_id)
 
 
 def divergence_of(seq: int, what: str, recorded: Sequence[str], today: Sequence[str]) -> Divergence | None:
@@ -89,6 +97,8 @@ def event_lines(*events: ev.EventData) -> list[str]:
         names = {"tool"} if isinstance(event, ev.ToolStarted) else type(event).model_fields.keys() - _INCIDENTAL
         fields = event.model_dump(mode="json", include=names, exclude_defaults=True)
         lines += [event.type, *(f"  {name}: {as_text(value)}" for name, value in fields.items())]
+        if isinstance(event, ev.ToolStarted):
+            lines += ["  as a child run"] * bool(event.child) + [f"  to: {event.transfer}"] * bool(event.transfer)
     return lines
 
 

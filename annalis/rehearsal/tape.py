@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from annalis.kernel import events as ev
 from annalis.kernel.accounting.treasury import StoredLimits, Treasury
+from annalis.kernel.core.flow import Flow
 from annalis.kernel.errors import ModelError
 from annalis.kernel.log.chain import Write
 from annalis.kernel.log.record import Prepared
@@ -91,6 +92,8 @@ class Tape:
         self, moments: Sequence[Moment], seq: int, digest: Callable[[object], str], in_order: bool, whole: bool
     ) -> None:
         self.takes, self.digest = takes_in(moments), digest
+        self.flows: dict[str, Flow] = {}
+        """How far the programs have come, as a driver keeps it."""
         self.matched = 0
         self.reached_model = False
         self.divergence: Divergence | None = None

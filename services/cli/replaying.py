@@ -22,6 +22,7 @@ from annalis.services.report.audit import audit
 from annalis.services.report.file import check_place, save
 from annalis.services.report.page import page
 from annalis.services.report.story import Story
+from annalis.services.report.tree import Tree
 from annalis.services.transcript import Line
 
 _CLASHES = (("request", "at"), ("request", "html"), ("check", "at"), ("check", "request"), ("check", "html"))
@@ -39,7 +40,7 @@ async def replay(
     json: Json = False,
     target: Target = DEFAULT,
 ) -> Exit:
-    """Tell what happened in a session, from its events alone.
+    """Tell what happened in a session and in its child runs, from their events alone.
 
     Parameters
     ----------
@@ -73,7 +74,7 @@ async def replay(
             say(strict_json(_plain(sent)) if json else "\n".join(_request_text(sent)))
             return Exit.DONE
         snapshot = None if at is None else await runtime.sessions.at(session, at, tenant_id=target.tenant_id)
-        story = Story(runtime, Stream.session(session, target.tenant_id), at)
+        story = Tree(runtime, Stream.session(session, target.tenant_id), at)
         return await (_write(story, snapshot, html, json) if html else _print(story, snapshot, json))
 
 

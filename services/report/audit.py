@@ -17,12 +17,13 @@ class Audit:
     problems: list[str]
     """What is wrong with the record. Without any, the chain of the told events verifies."""
     snapshot: SessionSnapshot | None
+    child_requests: dict[str, dict[int, RequestNews]]
 
 
 async def audit(story: Story, snapshot: SessionSnapshot | None = None) -> Audit:
     """A damaged session is told as far as it can be read."""
     runtime, stream = story.runtime, story.stream
-    lines, requests, problems = list[Line](), dict[int, RequestNews](), list[str]()
+    lines, requests, problems = list[Line](), dict[str, dict[int, RequestNews]](), list[str]()
     try:
         async for line in story.lines():
             lines.append(line)
@@ -30,14 +31,16 @@ async def audit(story: Story, snapshot: SessionSnapshot | None = None) -> Audit:
         if error.code != ErrorCode.STORE_CORRUPT or not story.last:
             raise
         problems.append(f"The story stops early. {error.message}")
-    try:
-        store, last = (await runtime._parts()).store, story.last.seq if story.last else 0
-        await each_request(store, stream.key, last, lambda news: requests.setdefault(news.seq, news))
-    except AgentError as error:
-        if error.code != ErrorCode.STORE_CORRUPT:
-            raise
-        problems.append(f"Not every request can be shown. {error.message}")
+    for each in (story, *story.below()):
+        store, found = (await runtime._parts()).store, list[RequestNews]()
+        try:
+            await each_request(store, each.stream.key, each.last.seq if each.last else 0, found.append)
+        except AgentError as error:
+            if error.code != ErrorCode.STORE_CORRUPT:
+                raise
+            problems.append(f"Not every request can be shown. {error.message}")
+        requests[each.stream.id] = {news.seq: news for news in found}
     verified = await runtime.verify(stream.id, tenant_id=stream.tenant)  # Last, so that it covers all that is told.
     if not verified:
         problems.insert(0, str(verified))
-    return Audit(story, lines, requests, problems, snapshot)
+    return Audit(story, lines, requests.pop(stream.id), problems, snapshot, requests)

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from hashlib import sha256
 from html import escape
 from importlib.resources import files
+from itertools import groupby
 
 from annalis.bus.snapshot import SessionSnapshot
 from annalis.kernel.events import ToolStarted
@@ -26,8 +27,9 @@ _BAD = frozenset({"denied", "deny", "blocked", "expired", "failed", "stop"})
 _STYLES = {
     **dict.fromkeys(("user", "edited"), "said user"),
     **dict.fromkeys(("assistant", "system", "correction", "reasoning", "aside", "question"), "said"),
-    **dict.fromkeys(("call", "result", "provider", "late", "orphan", "state", "event"), "data"),
+    **dict.fromkeys(("call", "result", "provider", "late", "orphan", "state", "event", "planned", "produced"), "data"),
     **dict.fromkeys(("approval", "reconciled", "erasure", "forked", "budget", "cancel", "released"), "ruling"),
+    **dict.fromkeys(("handoff", "signal"), "ruling"),
 }
 
 
@@ -46,12 +48,17 @@ def page(audit: Audit) -> Iterator[str]:
         '<h2>Story</h2><p class="note lead">A request shows what is new since the one before. '
         "<code>annalis replay SESSION --request EVENT</code> prints all of it.</p>"
     )
-    numbers, anchored = {id_: number for number, id_ in enumerate(audit.story.teller.runs, 1)}, set[int]()
+    numbers, anchored = {id_: number for number, id_ in enumerate(audit.story.teller.runs, 1)}, set[str]()
+    children = {each.stream.id: each.teller.runs.get(each.stream.id) for each in audit.story.below()}
     for run, lines in _chapters(audit):
         yield f"<section>{_run_heading(run, numbers[run.id]) if run else '<header><h3>Session</h3></header>'}<ol>"
-        for line in lines:
-            yield _entry(line, line.seq not in anchored, audit.requests)
-            anchored.add(line.seq)
+        for (child, path), stretch in groupby(lines, lambda line: (line.session_id, line.path)):
+            yield _child_opening(child, path, children[child]) if child else ""
+            for line in stretch:
+                place = _anchor(line.seq, child)
+                yield _entry(line, place not in anchored, audit.child_requests[child] if child else audit.requests)
+                anchored.add(place)
+            yield "</ol></li>" * bool(child)
         yield "</ol></section>\n"
     if audit.snapshot:
         yield from _state(audit.snapshot, audit.story.teller.awaited(audit.snapshot.run_id))
@@ -62,13 +69,15 @@ def _summary(audit: Audit) -> Iterator[str]:
     story, teller, first, last = audit.story, audit.story.teller, audit.story.first, audit.story.last
     assert first and last
     cost, runs = teller.tally.cost(), teller.runs.values()
+    children = [run for each in story.below() for run in each.teller.runs.values()]
     yield f'<p class="over">Session report{f", up to event {story.at}" * bool(story.at)}</p>'
     yield f"<h1>{_safe(story.stream.id)}</h1>"
     if audit.problems:
         found = "".join(f"<p>{_safe(problem)}</p>" for problem in audit.problems)
         yield f'<div class="seal bad"><b>The record does not verify</b>{found}'
     else:
-        yield f'<div class="seal good"><b>The hash chain verifies</b> for events 1 to {last.seq:,}.'
+        also = f", and for {plural(len(children), 'child run')}" * bool(children)
+        yield f'<div class="seal good"><b>The hash chain verifies</b> for events 1 to {last.seq:,}{also}.'
     yield f"<p>Last hash <code>{_safe(last.hash)}</code></p></div>"
     statuses, lacks = [run.status for run in runs], "; ".join(cost.missing)
     figures = (
@@ -81,7 +90,7 @@ def _summary(audit: Audit) -> Iterator[str]:
     for name, figure, note in figures:
         yield f"<div><dt>{name}</dt><dd><b>{_safe(figure)}</b>{_safe(note)}</dd></div>"
     facts = {
-        "Agents": ", ".join(dict.fromkeys(run.agent for run in runs)),
+        "Agents": ", ".join(dict.fromkeys(run.agent for run in (*runs, *children))),
         "Models": ", ".join(teller.tally.models()),
         "User": teller.user_id,
         "Tenant": story.stream.tenant,
@@ -105,9 +114,10 @@ def _decisions(lines: list[Line]) -> Iterator[str]:
             who = f"<b>{_safe(line.actor)}</b>" if line.actor else f'<span class="note">{_safe(line.kind)}</span>'
             waited = "" if line.seconds is None else f' <span class="note">after {span(line.seconds)}</span>'
             what = line.text if len(line.text) <= 240 else f"{line.text:.240}..."
+            where = f'<span class="note">in <bdi>{_safe(" > ".join(line.path))}</bdi>:</span> ' * bool(line.path)
             yield (
-                f'<tr><td>{_link(line.seq)}<td class="note">{_moment(line.time)}<td>{who}'
-                f"<td>{_badge(line.verdict or '')}<td><bdi>{_safe(what)}</bdi>{waited}\n"
+                f'<tr><td>{_link(line.seq, line.session_id)}<td class="note">{_moment(line.time)}<td>{who}'
+                f"<td>{_badge(line.verdict or '')}<td>{where}<bdi>{_safe(what)}</bdi>{waited}\n"
             )
         yield "</table></details>"
     if routine := len(decided) - len(notable):
@@ -117,11 +127,13 @@ def _decisions(lines: list[Line]) -> Iterator[str]:
 
 
 def _chapters(audit: Audit) -> list[tuple[ToldRun | None, list[Line]]]:
-    """A line of no run stays with the run that was under way."""
+    """A line of no run stays with the run that was under way, and a child's is with the run that called it."""
     chapters, of_run = list[tuple[ToldRun | None, list[Line]]](), dict[str, tuple[ToldRun | None, list[Line]]]()
     current = None
     for line in audit.lines:
-        if run := audit.story.teller.runs.get(line.run_id):
+        if line.session_id:
+            current = of_run[line.session_id]
+        elif run := audit.story.teller.runs.get(line.run_id):
             if run.id not in of_run:
                 chapters.append(of_run.setdefault(run.id, (run, [])))
             current = of_run[run.id]
@@ -130,16 +142,26 @@ def _chapters(audit: Audit) -> list[tuple[ToldRun | None, list[Line]]]:
                 chapters.append((None, []))
             current = chapters[-1]
         current[1].append(line)
+        if line.child_run_id:
+            of_run[line.child_run_id] = current
     return chapters
 
 
 def _run_heading(run: ToldRun, number: int) -> str:
+    return f"<header><h3>Run {number} · <bdi>{_safe(run.agent)}</bdi></h3>{_standing(run)}</header>"
+
+
+def _child_opening(id_: str, path: tuple[str, ...], run: ToldRun | None) -> str:
+    return (
+        f'<li class="child depth{min(len(path) - 1, 3)}"><header><h3><bdi>{_safe(" > ".join(path))}</bdi></h3>'
+        f"<code>{_safe(id_)}</code>{_standing(run) if run else ''}</header><ol>"
+    )
+
+
+def _standing(run: ToldRun) -> str:
     took = [] if run.seconds is None else [span(run.seconds)]
     facts = " · ".join([_moment(run.began), *took, run.tally.tokens(), f"cost {run.tally.cost().amount}"])
-    return (
-        f"<header><h3>Run {number} · <bdi>{_safe(run.agent)}</bdi></h3>{_badge(run.status)}"
-        f'<p class="note">{_safe(facts)}</p></header>'
-    )
+    return f'{_badge(run.status)}<p class="note">{_safe(facts)}</p>'
 
 
 def _entry(line: Line, anchor: bool, requests: dict[int, RequestNews]) -> str:
@@ -153,16 +175,16 @@ def _entry(line: Line, anchor: bool, requests: dict[int, RequestNews]) -> str:
     else:
         badge = _badge(line.verdict) + " " if line.verdict and line.verdict not in _ROUTINE else ""
         body = f'<div class="text">{badge}{_safe(line.text)}</div>{_images(line.media)}'
-    place = f' id="e{line.seq}"' * anchor
+    place = f' id="{_anchor(line.seq, line.session_id)}"' * anchor
     took = "" if line.seconds is None else f"<i>{span(line.seconds)}</i>"
     return (
-        f'<li class="{classes}"{place}>{_link(line.seq)}<time>{line.time.astimezone(UTC):%T}</time>'
+        f'<li class="{classes}"{place}>{_link(line.seq, line.session_id)}<time>{line.time.astimezone(UTC):%T}</time>'
         f"<b>{_safe(line.kind)}</b><div>{body}</div>{took}\n"
     )
 
 
 def _request(line: Line, news: RequestNews) -> str:
-    earlier = f"as in the request of event {_link(news.before or 0)}"
+    earlier = f"as in the request of event {_link(news.before or 0, line.session_id)}"
     parts, index = [f'<p class="note">{text.WITHHELD}</p>'] * news.withheld, 0
     for part in news.messages:
         if isinstance(part, tuple):
@@ -223,8 +245,12 @@ def _badge(word: str) -> str:
     return f'<span class="badge {"good" if word in _GOOD else "bad" if word in _BAD else "mid"}">{_safe(word)}</span>'
 
 
-def _link(seq: int) -> str:
-    return f'<a href="#e{seq}">{seq}</a>'
+def _link(seq: int, child: str | None) -> str:
+    return f'<a href="#{_anchor(seq, child)}">{seq}</a>'
+
+
+def _anchor(seq: int, child: str | None) -> str:
+    return f"{_safe(child)}-e{seq}" if child else f"e{seq}"
 
 
 def _moment(time: datetime) -> str:

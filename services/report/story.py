@@ -3,6 +3,7 @@
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from datetime import datetime
 
 from annalis import Event, Runtime
 from annalis.history import no_session
@@ -24,12 +25,24 @@ class Story:
         self.last: Event | None = None
 
     async def lines(self) -> AsyncIterator[Line]:
-        store = (await self.runtime._parts()).store
+        async for line in self._further():
+            yield line
+        if not self.last:
+            raise no_session(self.stream.id, self.stream.tenant)
+
+    def below(self) -> list["Story"]:
+        """Those of child runs that are told in it."""
+        return []
+
+    async def _further(self, until: datetime | None = None) -> AsyncIterator[Line]:
+        store, after = (await self.runtime._parts()).store, self.last.seq if self.last else 0
         erasures = await erasures_of(store, self.stream.key)
         lost_before = max((each.row.seq for each in erasures), default=0)
-        async for rows in stream_pages(store, self.stream.key, last=self.at or sys.maxsize):
+        async for rows in stream_pages(store, self.stream.key, after, self.at or sys.maxsize):
             for row in rows:  # One by one, so that all is told up to a corrupt event.
                 event = (await decode(store, row, exact=True)).event()
+                if until and event.time > until:
+                    return
                 self.first, self.last = self.first or event, event
                 for line in self.teller.tell(event):
                     if line.kind == "request" and line.seq < lost_before and not line.erased:
@@ -39,8 +52,6 @@ class Story:
                     state = (await fold(store, self.stream.key, Folded.empty(self.stream.key), event.seq)).state
                     for message in state.transcript.messages():
                         yield inherited(event, message)
-        if not self.last:
-            raise no_session(self.stream.id, self.stream.tenant)
 
     @property
     def seconds(self) -> float:
@@ -49,8 +60,9 @@ class Story:
     def total(self) -> Line:
         assert self.last
         runs, tally = len(self.teller.runs), self.teller.tally
-        cost = tally.cost()
-        text = f"{plural(runs, 'run')}, {plural(tally.attempts, 'attempt')}: {tally.tokens()}; cost {cost}"
+        cost, children = tally.cost(), sum(len(each.teller.runs) for each in self.below())
+        text = plural(runs, "run") + f" and {plural(children, 'child run')}" * bool(children)
+        text += f", {plural(tally.attempts, 'attempt')}: {tally.tokens()}; cost {cost}"
         return Line(self.last.seq, self.last.time, None, None, "total", text, seconds=self.seconds, cost=cost)
 
 
