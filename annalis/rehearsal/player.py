@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from annalis.kernel.callables import resolved
@@ -32,7 +33,7 @@ class Player:
     def policies(self) -> list[ExecutionPolicy]:
         return [*(self.inherited or ()), *self.agent.policies]
 
-    @property
+    @cached_property
     def has_hooks(self) -> bool:
         guardrails, tools = self.agent.guardrails, self.agent.plan.tools.values()
         hooks = self.middleware or self.policies or guardrails.input or guardrails.output
