@@ -67,7 +67,10 @@ class Team(Agent):
             roster = "\n".join(f"- {each.name}: {each.description}".rstrip(": ") for each in members)
             prompt = f"{_LEADER}\n{instructions}\nThe members:\n{roster}"
             agents.append(Agent(name=leader, model=model, system_prompt=prompt, max_steps=1, register=False))
+            self._built = agents[-1:]
         names = [each.name for each in members]
+        for member in members:
+            member._is_part = True
 
         def program(brief: Brief, rounds: int = self._rounds) -> Steps:
             return Finish(as_text((yield from getattr(_Meeting(leader, names, rounds, brief), mode)())))
@@ -89,6 +92,7 @@ class Team(Agent):
                 if each is not member
             ]
             linked[member.name] = member._remade(handoff=Handoff(others) if others else None, state=member._first_state)
+        self._built = list(linked.values())
         first = linked[self.members[0].name]
         shell = replace(
             shell, plan=replace(shell.plan, max_handoffs=self._rounds), targets={first.name: lambda: first._blueprint}

@@ -1,6 +1,7 @@
 """The `task` tool: specialists that work in a context of their own."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, create_model
@@ -12,6 +13,12 @@ from annalis.kernel.models import ModelProvider
 
 if TYPE_CHECKING:
     from annalis.agent import Agent
+
+
+@dataclass(frozen=True)
+class _SubAgents(Middleware):
+    built_agents: "Sequence[Agent]" = ()
+    """Those made from options. They close with the last agent that has this middleware."""
 
 
 def create_sub_agent_middleware(
@@ -29,13 +36,14 @@ def create_sub_agent_middleware(
             raise InvalidInput(f"{each!r:.80} is neither an agent nor the options of one.")
         if agent.name in agents:
             raise InvalidInput(f"Two sub-agents are named {agent.name!r}.")
-        agents[agent.name] = agent
+        agents[agent.name], agent._is_part = agent, True
     names: Any = Literal
     task = Field(description="The task, with all that is needed to do it: the specialist sees nothing else.")
     schema = create_model("Task", subagent=(names[tuple(agents)], ...), input=(str, task))
     listed = (f"- {name}: {agent.description}".rstrip(": ") for name, agent in agents.items())
     description = "\n".join(["Give a task to one of these specialists, and get its answer:", *listed])
-    return Middleware(
+    return _SubAgents(
         "sub_agents",
         tools=[child_tool("task", description, lambda args: Errand(agents[args.subagent], args.input), schema)],
+        built_agents=[agent for agent in agents.values() if agent not in subagents],
     )

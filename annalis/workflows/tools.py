@@ -32,6 +32,7 @@ class _Anything(BaseModel):
 def tool_of(step: Step) -> Tool | None:
     match step:
         case AgentStep():
+            step.agent._is_part = True
             return child_tool(step.name, "", lambda args: Errand(step.agent, args.input))
         case FunctionStep():
             rules = (step.effect, step.idempotent, step.requires_approval or None, step.timeout)

@@ -21,7 +21,7 @@ def hire(state):
     registry.add(hired[-1])
     return {"output": "Hired " + hired[-1].name}
 
-payer = Agent(name="payer", model=Model(call("pay"), "Paid"), tools=[pay], register=False)
+payer = Agent(name="payer", model=Model(call("pay"), "Paid"), tools=[pay])
 team = Team("crew", [payer], mode="route", model=Model("payer"))
 flow = Workflow("hiring", [FunctionStep("hire", hire)])
 twins = [Agent(name="twin", model=Model()) for _ in range(2)]

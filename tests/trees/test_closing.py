@@ -2,7 +2,17 @@ import asyncio
 
 import pytest
 
-from annalis import Agent, ErrorCode, Handoff, HitlInterrupt, InvalidInput, Runtime, Team, registry
+from annalis import (
+    Agent,
+    ErrorCode,
+    Handoff,
+    HitlInterrupt,
+    InvalidInput,
+    Runtime,
+    Team,
+    create_sub_agent_middleware,
+    registry,
+)
 from tests.stage import Gate, Model, call, fails, recording
 
 
@@ -49,6 +59,23 @@ async def test_a_closed_agent_refuses_work_and_another_takes_up_its_session(memo
     assert agent not in registry.list() and agent.messages and agent.tools
     await memory.approvals.approve(pause.value.requests[0].id)
     assert (await Agent(**options).resume(agent.session_id)).text == "ok"
+
+
+async def test_what_was_built_closes_with_its_last_owner(memory):
+    given = Agent(name="given", model=Model())
+    team = Team("crew", [given], mode="route", model=Model("given"), runtime=memory)
+    twin = team.with_tools()
+    await team.close()
+    assert (await twin.run("x")).text == "done"
+    await twin.close()
+    assert [leader.closed for leader in team._built] == [True]
+
+    shared = create_sub_agent_middleware(Model("found"), [given, {"name": "built"}])
+    model = Model(call("task", subagent="built", input="x"), lambda options: options.messages[-1].text)
+    for _ in range(2):
+        async with Agent(model=model, middleware=[shared], runtime=memory) as agent:
+            assert (await agent.run("x")).text == "found"
+        assert [each.closed for each in (given, *shared.built_agents)] == [False, True]
 
 
 async def test_a_block_waits_for_an_open_stream(memory):

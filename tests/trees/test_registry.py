@@ -8,6 +8,7 @@ import pytest
 
 from annalis import (
     Agent,
+    AgentStep,
     ErrorCode,
     FunctionStep,
     Handoff,
@@ -20,6 +21,7 @@ from annalis import (
     Worker,
     Workflow,
     collect_stream,
+    create_sub_agent_middleware,
     registry,
 )
 from annalis import worker as worker_module
@@ -138,6 +140,19 @@ def test_a_part_of_another_agent_is_served_only_if_it_is_added_by_hand(memory):
     registry.add(child)
     assert sorted(roster) == ["child", "parent"]
     assert list(Roster(target)) == ["target"] and list(Roster(parent)) == ["parent"]
+
+
+def test_members_steps_and_sub_agents_are_not_served_even_after_their_parent(memory):
+    member, step, helper = (named(name, memory) for name in ("member", "step", "helper"))
+    parents = [
+        Team("crew", [member], mode="handoff"),
+        Workflow("flow", [AgentStep("one", step)]),
+        named("lead", memory, middleware=[create_sub_agent_middleware(subagents=[helper])]),
+    ]
+    assert sorted(roster := Roster(registry, memory)) == ["crew", "flow", "lead"]
+    parents.clear()
+    gc.collect()
+    assert not roster
 
 
 async def test_an_agent_that_a_tool_makes_is_not_served(memory):
