@@ -5,13 +5,17 @@ import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 _T = TypeVar("_T")
+
+BRIEF_LOOPS: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
+"""Those that end with one blocking call."""
 
 
 class Background:
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+        self.loop = asyncio.new_event_loop()
         # A daemon, so that a script can end. Exit handlers run while daemons still do, and close it properly.
         self._thread = threading.Thread(target=self._serve, name="annalis", daemon=True)
         self._thread.start()
@@ -19,7 +23,7 @@ class Background:
     def submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
         """Raises `RuntimeError` once the thread has stopped."""
         try:
-            return asyncio.run_coroutine_threadsafe(work, self._loop)
+            return asyncio.run_coroutine_threadsafe(work, self.loop)
         except RuntimeError:
             work.close()
             raise
@@ -27,15 +31,15 @@ class Background:
     def stop_soon(self) -> None:
         """From its own thread: stop once the current task has ended, and its result has been handed over."""
         if task := asyncio.current_task():
-            task.add_done_callback(lambda _: self._loop.call_soon(self._loop.stop))
+            task.add_done_callback(lambda _: self.loop.call_soon(self.loop.stop))
 
     def stop(self) -> None:
         """From another thread: cancel what is left, and wait for that."""
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
 
     def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # It cancels what is left, and closes the loop.
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:  # It cancels what is left, and closes the loop.
             runner.get_loop().run_forever()
 
 
@@ -43,8 +47,10 @@ def run_blocking(work: Coroutine[Any, Any, _T]) -> _T:
     """Run `work` to its end: on this thread, unless a loop already runs on it, as in a notebook."""
     if asyncio._get_running_loop() is None:
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            BRIEF_LOOPS.add(runner.get_loop())
             return runner.run(work)
     background = Background()
+    BRIEF_LOOPS.add(background.loop)
     try:
         return background.submit(work).result()
     finally:

@@ -3,11 +3,13 @@
 import asyncio
 import inspect
 import logging
+import os
 from collections.abc import Awaitable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from hashlib import sha256
 from typing import Any, cast
 
@@ -17,6 +19,7 @@ from annalis.jobs.desk import AGENTS_REDACTORS
 from annalis.jobs.records import OPEN, JobInfo, amend, find, select
 from annalis.jobs.results import completion, storable
 from annalis.kernel import events as ev
+from annalis.kernel.background import BRIEF_LOOPS, Background
 from annalis.kernel.callables import call_function
 from annalis.kernel.driver import Driver
 from annalis.kernel.effects.scope import Scope, current_scope
@@ -70,6 +73,11 @@ async def start(tool: Tool, args: BaseModel, ctx: ToolContext) -> str:
     return handle
 
 
+@cache
+def _lasting(process: int) -> Background:
+    return Background()
+
+
 _WATCHERS: set[asyncio.Task[None]] = set()
 """A loop holds its tasks only weakly."""
 
@@ -87,7 +95,7 @@ class _Job:
         self._repeatable = any(
             call.repeatable for call in scope.run.calls if ctx.idempotency_key == (call.idempotency_key or call.id)
         )
-        self._home = asyncio.get_running_loop()
+        self._home = _lasting(os.getpid()).loop if (loop := asyncio.get_running_loop()) in BRIEF_LOOPS else loop
         """Async code runs where the agent's other tools do, because its clients and locks belong to that loop."""
         self._at_home: Future[Any] | None = None
         self._owner = ""

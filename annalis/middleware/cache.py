@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Collection
 from copy import deepcopy
 from typing import Any, Literal
 
+from annalis.jobs.tools import POLL
 from annalis.kernel.arguments import chosen, counted, duration, names_of
 from annalis.kernel.hooks import HookContext, ToolCallRef
 from annalis.kernel.middleware import Middleware
@@ -41,7 +42,7 @@ def tool_cache(
                     writes += 1
                     for stale in [key for key in entries if key[0] == owner]:
                         del entries[stale]
-        if names is not None and call.name not in names:
+        if call.name == POLL or (names is not None and call.name not in names):
             return await run()
         key, seen = (
             (owner, ctx.agent_name, call.name, json.dumps(pack(call.args), sort_keys=True)),

@@ -20,6 +20,7 @@ from annalis.kernel.ids import Stream
 from annalis.projections.snapshots import load_snapshot
 from annalis.wiring import PROJECTIONS
 from tests.stage import Model, call, recording, sql
+from tests.trees.test_jobs import agent_of, begin
 
 
 @tool
@@ -96,6 +97,7 @@ async def test_a_rebuild_gives_equal_tables_from_the_log_alone(store_url, store_
     for _ in range(2):
         async with Runtime(store_url) as runtime:
             await live(runtime)
+            await runtime.jobs.complete(await begin(agent_of(runtime), "jobs"), 1)
             await runtime.runs.cancel((await runtime.runs.list(status="suspended"))[0].id)
             await runtime.runs.cancel((await runtime.runs.list(status="queued"))[0].id)
     built = tables(store_path)

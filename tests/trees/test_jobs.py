@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from annalis import Agent, InvalidInput, OutcomeUnknown, RunSuspended, Runtime, ToolResult, define_async_tool
 from annalis.kernel.messages import MediaBlock
+from annalis.middleware.cache import tool_cache
 from annalis.middleware.pii import pii_redact
 from annalis.services.transcript import transcript
 from annalis.testing import check_replay
@@ -75,6 +76,21 @@ async def test_slow_work_goes_on_beside_the_run_and_is_read_in_a_later_turn(runt
     assert any(
         f'work ({handle}) done: {{"rows"' in line.text for line in [x async for x in transcript(runtime.events("s"))]
     )
+
+
+def test_async_work_outlives_run_sync_and_polls_are_not_cached():
+    go, runtime = threading.Event(), Runtime("memory://")
+
+    async def execute(*_):
+        return await asyncio.to_thread(go.wait, 30)
+
+    agent = agent_of(runtime, job_tool(execute), middleware=[tool_cache()])
+    handle = json.loads(agent.run_sync('["work", {}]', session_id="s").text)["handle"]
+    assert asyncio.run(poll(agent, handle))["status"] == "pending"
+    go.set()
+    asyncio.run(runtime.jobs.wait(handle))
+    assert asyncio.run(poll(agent, handle))["result"] is True
+    asyncio.run(runtime.close())
 
 
 def test_a_thread_outlives_the_loop_of_its_run():
