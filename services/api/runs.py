@@ -229,7 +229,7 @@ async def _state(access: Access, run: RunInfo, wait: float) -> RunState:
         calls = pause.requests if isinstance(pause, HitlInterrupt) else pause.calls
         fields |= {"pending": list(map(Pending.of, calls))} if may_decide else {}
     except SignalRequired as awaited:
-        fields |= {"signals": awaited.names} if may_decide else {}
+        fields |= {"signals": awaited.names} if may_decide and state.needs_a_person else {}
     except RunSuspended:
         pass
     except AgentError as error:

@@ -39,6 +39,8 @@ async def start_run(
         # One with no user is not for taking, unless it holds nothing but the notes of input that was refused.
         if await is_in_use(store, stream) and not await access.reaches(stream):
             raise no_session(session_id, access.tenant_id)
+    if session_id is not None and await access.root_of(access.stream(session_id)) != access.stream(session_id):
+        raise AgentError(ErrorCode.CONFLICT, f"Session {session_id!r} is a child run's, and takes no other run.")
     submit = access.runtime.runs.submit(
         agent,
         input,

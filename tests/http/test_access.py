@@ -302,6 +302,7 @@ async def test_a_child_run_is_hidden_from_its_end_user(runtime, store_path, role
         assert public and "SECRET" not in texts and not any(run.id in texts for run in children)
         assert "SECRET answer" in json.dumps(await streamed(served.http, served.headers(["auditor"], user_id="ann")))
         await answer(served.http.post(f"/sessions/{children[0].id}/forks"), 409)
+        await answer(served.http.post("/runs", json=RUN | {"session_id": children[0].id}), 409)
     assert await events(runtime) == before
 
 

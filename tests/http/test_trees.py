@@ -2,7 +2,7 @@
 
 import pytest
 
-from annalis import Agent, Handoff, HitlInterrupt
+from annalis import Agent, Handoff, HitlInterrupt, SignalRequired
 from annalis.workflows import AgentStep, FunctionStep, SignalStep, SleepStep, Workflow
 from tests.http.serving import answer, frames, serving, streamed
 from tests.stage import Model, call, recording
@@ -30,6 +30,16 @@ async def test_only_an_approver_signals_and_a_workflows_state_is_not_public(runt
         public, whole = [await answer(http.get(f"/runs/{run['id']}", headers=who)) for who in (ann, None)]
         assert (public["text"], public["structured_response"]) == ("in full", None)
         assert whole["structured_response"]["state"]["key"] == "SECRET"
+
+
+async def test_a_run_that_no_worker_takes_is_resumed_after_its_signal(runtime):
+    with pytest.raises(SignalRequired) as pause:
+        await (flow := Workflow("w", [SignalStep("go")], runtime=runtime)).run()
+    async with serving(runtime, flow) as served:
+        path = f"/runs/{pause.value.run_id}"
+        run = await answer(served.http.post(f"{path}/signals", json={"name": "go"}), 202)
+        assert (run["status"], run["signals"]) == ("suspended", [])
+        assert (await answer(served.http.post(f"{path}/resume?wait=30"), 202))["status"] == "completed"
 
 
 async def test_a_wait_outlasts_a_short_sleep_and_reports_a_long_one(runtime):
