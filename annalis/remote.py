@@ -1,4 +1,4 @@
-"""Commands from other services, over NATS. Each is answered after its commit. All but a signal are safe to repeat."""
+"""Commands from other services, over NATS. Each is answered after its commit, and is safe to repeat."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial

@@ -16,6 +16,7 @@ from annalis.kernel.effects.scope import current_scope
 from annalis.kernel.errors import AgentError, ErrorCode, PendingCall
 from annalis.kernel.events import Resolution, RunMode, RunQueued, RunSignalled, RunSteered, ToolReconciled
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id, is_minted, mint
+from annalis.kernel.journal import Draft
 from annalis.kernel.log.record import prepare
 from annalis.kernel.messages import Input, checked_content
 from annalis.kernel.stores.port import Conflict
@@ -24,6 +25,7 @@ from annalis.kernel.verdict import pending_call
 from annalis.projections.inbox import UncertainCalls
 from annalis.projections.projection import newest_first, where
 from annalis.projections.runs import OPEN, RunInfo, RunList, RunStatus
+from annalis.receipts import append_once
 from annalis.result import AgentResult
 from annalis.wiring import Wiring
 
@@ -153,22 +155,33 @@ class Runs:
         return steer_id
 
     async def signal(
-        self, run_id: str, name: str, data: Any = None, *, actor: str | None = None, tenant_id: str = DEFAULT_TENANT
+        self,
+        run_id: str,
+        name: str,
+        data: Any = None,
+        *,
+        request_id: str | None = None,
+        actor: str | None = None,
+        tenant_id: str = DEFAULT_TENANT,
     ) -> None:
-        """Send a signal to the workflows of a run's tree. It is kept until a step waits for it."""
-        run, event = (
-            await self.get(run_id, tenant_id=tenant_id),
-            prepare(RunSignalled(name=checked_id("name", name), data=data), "The signal"),
-        )
+        """Send a signal to the workflows of a run's tree. It is kept until a step waits for it.
 
-        def send(state: State, _: object) -> Decision:
-            if not state.open_run(run.root_run_id):
-                raise AgentError(ErrorCode.CONFLICT, f"Run {run.root_run_id} has ended, so the signal was not sent.")
-            return Decision(run.root_run_id, [event])
+        A `request_id` makes it safe to repeat: in one tenant, the same id is one signal.
+        """
+        run, engine = await self.get(run_id, tenant_id=tenant_id), (await self._parts()).engine
+        signal = RunSignalled(name=checked_id("name", name), data=data)
+        root, event = run.root_run_id, prepare(signal, "The signal")
 
-        await (await self._parts()).engine.intervene(
-            Stream.session(run.root_session_id, tenant_id), send, actor_or_user(actor)
-        )
+        def send(draft: Draft) -> None:
+            if not draft.state.open_run(root):
+                raise AgentError(ErrorCode.CONFLICT, f"Run {root} has ended, so the signal was not sent.")
+            draft.add(root, event)
+
+        journal = await engine.journals.open(Stream.session(run.root_session_id, tenant_id))
+        if request_id is None:
+            await journal.append(send, actor_or_user(actor))
+        else:
+            await append_once(engine, journal, send, actor_or_user(actor), request_id, [root, name, signal.data])
 
     async def list_uncertain(
         self, session_id: str | None = None, *, tenant_id: Tenants = DEFAULT_TENANT

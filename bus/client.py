@@ -168,10 +168,20 @@ class Bus:
         await self._ask(requests.Deny.of(approval_id=approval_id, reason=reason, actor=actor), tenant_id)
 
     async def signal(
-        self, run_id: str, name: str, data: Any = None, *, actor: str = "nats", tenant_id: str = DEFAULT_TENANT
+        self,
+        run_id: str,
+        name: str,
+        data: Any = None,
+        *,
+        request_id: str | None = None,
+        actor: str = "nats",
+        tenant_id: str = DEFAULT_TENANT,
     ) -> None:
-        """Send a signal to the workflows of a run's tree. It is sent once, since a copy would count as another."""
-        await self._ask(requests.SendSignal.of(run_id=run_id, name=name, data=data, actor=actor), tenant_id)
+        """Send a signal to the workflows of a run's tree, once for each `request_id`."""
+        request = requests.SendSignal.of(
+            request_id=_or_new(request_id), run_id=run_id, name=name, data=data, actor=actor
+        )
+        await self._ask(request, tenant_id)
 
     async def cancel(
         self, run_id: str, *, reason: str = "", actor: str = "nats", tenant_id: str = DEFAULT_TENANT
@@ -249,13 +259,12 @@ class Bus:
         body, deadline = request.body(), time.monotonic() + self._timeout
         while True:
             try:
-                seconds = max(deadline - time.monotonic(), PAUSE_SECONDS)
-                seconds = min(RELAY_SECONDS, seconds) if request.repeatable else seconds
+                seconds = min(RELAY_SECONDS, max(deadline - time.monotonic(), PAUSE_SECONDS))
                 reply = await (await self._dial()).request(subject, body, trace_headers(), seconds=seconds, hint=hint)
                 return dict(json.loads(reply))
             except AgentError as error:
                 passing = error.retryable and error.code in (ErrorCode.BUS_UNAVAILABLE, ErrorCode.STORE_UNAVAILABLE)
-                if not (passing and request.repeatable) or time.monotonic() + PAUSE_SECONDS > deadline:
+                if not passing or time.monotonic() + PAUSE_SECONDS > deadline:
                     raise
             await asyncio.sleep(PAUSE_SECONDS)
 

@@ -31,7 +31,6 @@ class Failure(BaseModel):
 class Request(Frozen):
     operation: ClassVar[str]
     reply: ClassVar[type[BaseModel] | None] = None
-    repeatable: ClassVar[bool] = True
 
     @classmethod
     def of(cls, **fields: Any) -> Self:
@@ -152,11 +151,11 @@ class Deny(Command):
 
 
 class SendSignal(Command):
-    """Send a signal to the workflows of a run's tree. Each request is one more signal, so do not repeat it blindly."""
+    """Send a signal to the workflows of a run's tree, once for each `request_id`."""
 
     operation = "command.signal"
     reply = Done
-    repeatable = False
+    request_id: str
     run_id: str
     name: str
     data: Value = None

@@ -177,8 +177,11 @@ async def test_a_signal_reaches_a_workflow_once(runtime, bus, served):
         await flow.run(session_id="s", tenant_id="t")
     with fails(ErrorCode.NOT_FOUND):
         await bus.signal(pause.value.run_id, "go")
-    await bus.signal(pause.value.run_id, "go", {"n": 1}, tenant_id="t")
+    await bus.signal(pause.value.run_id, "go", {"n": 1}, request_id="q", tenant_id="t")
     assert (await flow.resume("s", tenant_id="t")).state["go_output"] == {"n": 1}
+    await bus.signal(pause.value.run_id, "go", {"n": 1}, request_id="q", tenant_id="t")
+    with fails(ErrorCode.CONFLICT, "has ended"):
+        await bus.signal(pause.value.run_id, "go", {"n": 1}, tenant_id="t")
     assert [event.actor for event in await events(runtime, types="run.signalled", tenant_id="t")] == ["nats"]
 
 
