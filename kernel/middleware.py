@@ -55,7 +55,7 @@ class Chain:
     """The hooks of a list of middleware. The first is outermost: it sees a request first and a result last."""
 
     def __init__(self, middleware: Sequence[AgentMiddleware]) -> None:
-        self._middleware, hooks = middleware, self.members
+        self.middleware, hooks = middleware, self.members
         for one in middleware:
             if inspect.isroutine(one) or inspect.isclass(one) or not any(hasattr(one, name) for name in _MEMBERS):
                 raise InvalidInput(f"{one!r:.80} is no middleware: an object with some of {', '.join(_MEMBERS)}.")
@@ -77,7 +77,7 @@ class Chain:
         )
 
     def members(self, name: str) -> list[Any]:
-        return [member for one in self._middleware if (member := getattr(one, name, None))]
+        return [member for one in self.middleware if (member := getattr(one, name, None))]
 
     def lists(self, name: str) -> list[Any]:
         return [item for items in self.members(name) for item in items]

@@ -69,7 +69,7 @@ class Binding:
             before_model=self._shape if self._shapes_requests else None,
             wrap_model=self._send if self.grants.model_roles is not None and own.members("wrap_model") else None,
         )
-        chain, fallbacks = Chain([outer, *own._middleware, inner]), [*filter(self._allows_model, agent.fallbacks)]
+        chain, fallbacks = Chain([outer, *own.middleware, inner]), [*filter(self._allows_model, agent.fallbacks)]
         definition = plan.definition.model_copy(
             update={
                 "tools": [wire for wire in plan.definition.tools or () if wire.name in (*tools, plan.answer_tool)],

@@ -27,7 +27,7 @@ class Player:
 
     @property
     def middleware(self) -> Sequence[AgentMiddleware]:
-        return self.agent.chain._middleware
+        return self.agent.chain.middleware
 
     @property
     def policies(self) -> list[ExecutionPolicy]:
