@@ -16,6 +16,7 @@ from annalis import (
     PendingCall,
     RunSuspended,
     UserInputRequired,
+    WorkflowResult,
     collect_stream,
 )
 from annalis.kernel.errors import SignalRequired
@@ -110,6 +111,7 @@ class Conversation:
             )
             raise
         fields = {name: getattr(result, name) for name in _RESULT_FIELDS}
+        fields |= {"state": result.state} if isinstance(result, WorkflowResult) else {}
         print_json({"status": "completed", **place, **fields, **_costs(result.costs)})
         return Exit.DONE
 

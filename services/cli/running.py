@@ -14,7 +14,13 @@ from annalis.services.cli.decisions import arguments_in
 from annalis.services.cli.output import Exit, Json, complain, note, one_line, say
 from annalis.services.cli.target import DEFAULT, Target
 
-AppSpec = Annotated[str, Parameter(help="module:attribute or file.py:attribute: an agent, or a list or dict of them.")]
+AppSpec = Annotated[
+    str,
+    Parameter(
+        help="module:attribute or file.py:attribute: an agent, or a list, dict or registry of them. "
+        "A bare module or file.py gives the agents that it registers."
+    ),
+]
 AgentName = Annotated[str | None, Parameter(help="Which of APP's agents.")]
 Session = Annotated[str | None, Parameter(help="The session to start or continue. Default: a new one.")]
 User = Annotated[str | None, Parameter(help="The user that the session belongs to.")]

@@ -29,7 +29,8 @@ def test_a_workflow_is_signalled_and_approved_by_its_hints(annalis: Shell) -> No
     assert "(in order > billing)" in asked.err and "order > billing" in annalis("approvals", "list").out
     annalis(*asked.hint("approvals approve"))
     (done,) = annalis("resume", "app.py:flow", "s", "--json").records
-    assert done["text"] == done["structured_response"]["state"]["bill_output"] == "7"
+    assert done["text"] == done["state"]["bill_output"] == "7"
+    assert done["state"] == done["structured_response"]["state"]
     (child,) = annalis("runs", "--parent", done["run_id"], "--json").records
     ended = annalis("events", "--run", done["run_id"], "--type", "run.completed", "--json").records
     assert [event["run_id"] for event in ended] == [child["id"], done["run_id"]]
