@@ -23,6 +23,7 @@ from tests.bus.consuming import (
 )
 from tests.bus.writing import edit, up_to, write
 from tests.stage import Model, call, events, fails, python, recording
+from tests.trees.cast import chain
 
 
 async def spread(runtime, sessions, each):
@@ -40,6 +41,20 @@ async def test_a_consumer_gets_the_same_events_as_the_store_gives(runtime, bus):
         await eventually(lambda: len(seen) == len(stored))
 
     assert seen == stored
+
+
+async def test_a_consumer_takes_one_tree_or_one_branch(runtime, bus):
+    root = chain(runtime, [recording("pay", [])])
+    await root.run("x")
+    wanted = await root.run("x")
+    await root.run(f"An input that names {wanted.run_id}")
+    (middle,) = await runtime.runs.list(parent_run_id=wanted.run_id)
+    for name, run_id, runs in (("tree", wanted.run_id, 3), ("branch", middle.id, 2)):
+        await runtime.drain()
+        async with consuming(bus.consumer(name, run_id=run_id)) as seen:
+            await settled(bus, name)
+        assert sorted(seen, key=lambda event: event.position) == await events(runtime, run_id=run_id)
+        assert len({event.run_id for event in seen}) == runs
 
 
 async def test_each_filter_gives_what_it_gives_on_the_store(runtime, bus):
