@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from annalis.kernel import events as ev
 from annalis.kernel.arguments import counted
+from annalis.kernel.core.admission import refuse_a_child
 from annalis.kernel.core.forking import calls_left_in_doubt
 from annalis.kernel.engine import Engine
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
@@ -50,6 +51,7 @@ async def request_at(engine: Engine, stream: Stream, seq: int | None) -> Recorde
 async def fork(
     engine: Engine, parent: Stream, at: int | None, child: Stream, actor: str | None, edits: Sequence[Prepared] = ()
 ) -> None:
+    refuse_a_child((await folded_at(engine, parent, None)).state, "cannot be forked")
     state, head, _ = await folded_at(engine, parent, None if at is None else counted("at", at, 1))
     forked = ev.SessionForked(
         parent=parent.id,

@@ -1,6 +1,7 @@
 """`runtime.runs`: submitting, finding, awaiting, steering, cancelling and reconciling runs, from any process."""
 
 import builtins
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
@@ -21,6 +22,7 @@ from annalis.kernel.log.record import prepare
 from annalis.kernel.messages import Input, checked_content
 from annalis.kernel.stores.port import Conflict
 from annalis.kernel.tracing import current_traceparent, span
+from annalis.kernel.values import as_text
 from annalis.kernel.verdict import pending_call
 from annalis.projections.inbox import UncertainCalls
 from annalis.projections.projection import newest_first, where
@@ -37,7 +39,7 @@ class Runs:
     async def submit(
         self,
         agent_name: str,
-        input: Input,
+        input: Input | Mapping[str, Any],
         *,
         session_id: str | None = None,
         user_id: str | None = None,
@@ -50,13 +52,14 @@ class Runs:
     ) -> str:
         """Store a run for a worker that has that agent, and return its id. With the same `run_id`, it is the same run.
 
-        Without a `session_id` it gets a new session.
+        Without a `session_id` it gets a new session. A mapping, such as a workflow takes, is stored as JSON text.
         """
         stream, outer = (
             Stream.session(mint("ses") if session_id is None else session_id, tenant_id),
             current_scope.get(),
         )
-        (content,), notes = await redacted(self._parts, stream, [checked_content(input)])
+        given = as_text(input) if isinstance(input, Mapping) else input
+        (content,), notes = await redacted(self._parts, stream, [checked_content(given)])
         about = {"gen_ai.agent.name": checked_id("agent_name", agent_name), "gen_ai.conversation.id": stream.id}
         with span(f"submit {agent_name}", "PRODUCER", about | {"annalis.tenant.id": stream.tenant}):
             queued = RunQueued(

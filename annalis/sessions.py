@@ -12,6 +12,8 @@ from annalis.history import folded_at, fork, no_session, request_at
 from annalis.intake import adding, redacted
 from annalis.kernel.actors import actor_or_user
 from annalis.kernel.arguments import duration
+from annalis.kernel.core.admission import refuse_a_child
+from annalis.kernel.effects.scope import current_scope
 from annalis.kernel.errors import InvalidInput
 from annalis.kernel.events import SessionAppended
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id, mint
@@ -117,11 +119,13 @@ class Sessions:
         """
         stream, checked = Stream.session(session_id, tenant_id), checked_messages(messages)
         if checked:
+            engine, scope = (await self._parts()).engine, current_scope.get()
+            journal = await engine.journals.open(stream)
+            if not (scope and scope.stream == stream):  # An agent's own tools work the same when it is a child.
+                refuse_a_child(journal.state, "takes no messages from outside")
             contents, notes = await redacted(self._parts, stream, [message.content for message in checked])
             cleaned = [each.model_copy(update={"content": new}) for each, new in zip(checked, contents, strict=True)]
             event = prepare(SessionAppended(messages=cleaned), "The messages")
-            engine = (await self._parts()).engine
-            journal = await engine.journals.open(stream)
             add = adding(stream, None, [event, *notes])
             if request_id is None:
                 await journal.append(add, actor)
