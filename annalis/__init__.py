@@ -5,11 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from annalis.agent import Agent
 from annalis.budgets import BudgetStatus
-from annalis.conversation import (
-    HybridConversationManager,
-    SlidingWindowConversationManager,
-    SummarizingConversationManager,
-)
 from annalis.cost_options import CostOptions, ModelPrice, TokenBudgets
 from annalis.erasing import ErasureReport
 from annalis.handoff import Handoff, HandoffTarget
@@ -86,35 +81,6 @@ from annalis.kernel.response_format import ResponseFormat, provider_strategy, to
 from annalis.kernel.tool_decorator import tool
 from annalis.kernel.tools import Tool, ToolContext, ToolRegistry, ToolResult, define_tool, parameters_schema
 from annalis.kernel.usage import ChargeLine, TokenUsage, UsageEvidence, UsageShare
-from annalis.metering import metered_operation
-from annalis.middleware import (
-    AgentMiddleware,
-    ClearToolUsesEdit,
-    HookContext,
-    Middleware,
-    ModelRequest,
-    Skill,
-    ToolCallRef,
-    ask_user,
-    context_editing_middleware,
-    create_sub_agent_middleware,
-    human_in_the_loop,
-    llm_tool_selector_middleware,
-    model_call_limit,
-    model_fallback,
-    model_retry,
-    pii_redact,
-    policy_filter,
-    reflection,
-    skills,
-    summarization_middleware,
-    todo_list,
-    tool_cache,
-    tool_call_limit,
-    tool_emulator_middleware,
-    tool_retry,
-)
-from annalis.observability import console_events
 from annalis.options import AgentOptions, ApprovalOptions, SessionManager
 from annalis.own_session import AgentSnapshot
 from annalis.projections.custom import Projection
@@ -122,43 +88,19 @@ from annalis.projections.ledger_queries import UsageTotal
 from annalis.projections.projector import ProjectionStatus
 from annalis.projections.runs import RunInfo
 from annalis.projections.sessions import SessionInfo
-from annalis.providers.constructors import (
-    AnthropicOptions,
-    AnthropicProvider,
-    OllamaOptions,
-    OllamaProvider,
-    OpenAICompatibleOptions,
-    OpenAICompatibleProvider,
-    anthropic,
-    google,
-    ollama,
-    openai,
-    vertex,
-)
 from annalis.providers.factory import init_chat_model
-from annalis.providers.scripted import MockModelProvider, ScriptedModelProvider
 from annalis.registry import Registry, RegistryEntry, registry
 from annalis.result import AgentResult, ExecutedToolCall
 from annalis.runtime import Runtime, default_runtime
 from annalis.streaming import AgentStream, DoneEvent, StreamEvent, collect_stream
-from annalis.teams import Team
 from annalis.transfer import verify_export
-from annalis.worker import Worker
-from annalis.workflows import (
-    AgentStep,
-    ConditionStep,
-    FunctionStep,
-    GraphStep,
-    ParallelStep,
-    RepeatStep,
-    SignalStep,
-    SleepStep,
-    StepResult,
-    Workflow,
-    WorkflowResult,
-)
 
 if TYPE_CHECKING:
+    from annalis.conversation import (
+        HybridConversationManager,
+        SlidingWindowConversationManager,
+        SummarizingConversationManager,
+    )
     from annalis.harness import (
         Ability,
         CompletionDecision,
@@ -175,6 +117,64 @@ if TYPE_CHECKING:
         custom_driver,
         team_driver,
         workflow_driver,
+    )
+    from annalis.metering import metered_operation
+    from annalis.middleware import (
+        AgentMiddleware,
+        ClearToolUsesEdit,
+        HookContext,
+        Middleware,
+        ModelRequest,
+        Skill,
+        ToolCallRef,
+        ask_user,
+        context_editing_middleware,
+        create_sub_agent_middleware,
+        human_in_the_loop,
+        llm_tool_selector_middleware,
+        model_call_limit,
+        model_fallback,
+        model_retry,
+        pii_redact,
+        policy_filter,
+        reflection,
+        skills,
+        summarization_middleware,
+        todo_list,
+        tool_cache,
+        tool_call_limit,
+        tool_emulator_middleware,
+        tool_retry,
+    )
+    from annalis.observability import console_events
+    from annalis.providers.constructors import (
+        AnthropicOptions,
+        AnthropicProvider,
+        OllamaOptions,
+        OllamaProvider,
+        OpenAICompatibleOptions,
+        OpenAICompatibleProvider,
+        anthropic,
+        google,
+        ollama,
+        openai,
+        vertex,
+    )
+    from annalis.providers.scripted import MockModelProvider, ScriptedModelProvider
+    from annalis.teams import Team
+    from annalis.worker import Worker
+    from annalis.workflows import (
+        AgentStep,
+        ConditionStep,
+        FunctionStep,
+        GraphStep,
+        ParallelStep,
+        RepeatStep,
+        SignalStep,
+        SleepStep,
+        StepResult,
+        Workflow,
+        WorkflowResult,
     )
 
 __all__ = [
@@ -366,10 +366,93 @@ __all__ = [
     "workflow_driver",
 ]
 
+_ON_FIRST_USE = {
+    "conversation": ("HybridConversationManager", "SlidingWindowConversationManager", "SummarizingConversationManager"),
+    "harness": (
+        "Ability",
+        "CompletionDecision",
+        "ExecutionServices",
+        "Grants",
+        "HarnessBudgets",
+        "HarnessDefinition",
+        "HarnessDriver",
+        "HarnessHandle",
+        "HarnessOutcome",
+        "HarnessRuntime",
+        "HarnessSessionConflict",
+        "agent_driver",
+        "custom_driver",
+        "team_driver",
+        "workflow_driver",
+    ),
+    "metering": ("metered_operation",),
+    "middleware": (
+        "AgentMiddleware",
+        "ClearToolUsesEdit",
+        "HookContext",
+        "Middleware",
+        "ModelRequest",
+        "Skill",
+        "ToolCallRef",
+        "ask_user",
+        "context_editing_middleware",
+        "create_sub_agent_middleware",
+        "human_in_the_loop",
+        "llm_tool_selector_middleware",
+        "model_call_limit",
+        "model_fallback",
+        "model_retry",
+        "pii_redact",
+        "policy_filter",
+        "reflection",
+        "skills",
+        "summarization_middleware",
+        "todo_list",
+        "tool_cache",
+        "tool_call_limit",
+        "tool_emulator_middleware",
+        "tool_retry",
+    ),
+    "observability": ("console_events",),
+    "providers.constructors": (
+        "AnthropicOptions",
+        "AnthropicProvider",
+        "OllamaOptions",
+        "OllamaProvider",
+        "OpenAICompatibleOptions",
+        "OpenAICompatibleProvider",
+        "anthropic",
+        "google",
+        "ollama",
+        "openai",
+        "vertex",
+    ),
+    "providers.scripted": ("MockModelProvider", "ScriptedModelProvider"),
+    "teams": ("Team",),
+    "worker": ("Worker",),
+    "workflows": (
+        "AgentStep",
+        "ConditionStep",
+        "FunctionStep",
+        "GraphStep",
+        "ParallelStep",
+        "RepeatStep",
+        "SignalStep",
+        "SleepStep",
+        "StepResult",
+        "Workflow",
+        "WorkflowResult",
+    ),
+}
+"""The modules that a plain run does not need, with their names."""
+
 if not TYPE_CHECKING:  # Type checkers would take any name for one of these.
 
     def __getattr__(name: str) -> Any:
-        """The harness's names, which are imported on first use."""
-        if name not in __all__:
-            raise AttributeError(f"module 'annalis' has no attribute {name!r}")
-        return getattr(import_module("annalis.harness"), name)
+        for module, names in _ON_FIRST_USE.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(f"annalis.{module}"), name))
+        raise AttributeError(f"module 'annalis' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
