@@ -11,7 +11,7 @@ from annalis.kernel.agent_state import AgentState
 from annalis.kernel.arguments import chosen, counted, duration
 from annalis.kernel.capabilities import capabilities_of
 from annalis.kernel.compaction.planning import ConversationManager
-from annalis.kernel.core.terms import Plan
+from annalis.kernel.core.terms import Plan, all_gates
 from annalis.kernel.effects.scope import Blueprint
 from annalis.kernel.errors import InvalidInput
 from annalis.kernel.events import AgentConfigured
@@ -99,6 +99,7 @@ def blueprint_of(options: AgentOptions) -> Blueprint:
         screens_calls=chain.screens_calls,
         response_format=format,
         gated=gated,
+        gates_all=approval.policy == "all",
         expires_after=None if approval.expires_after is None else duration("expires_after", approval.expires_after),
         managers=managers,
         program=options.program.start if options.program else None,
@@ -161,10 +162,7 @@ def _gated(tools: Mapping[str, Tool], approval: ApprovalOptions, chain: Chain) -
         for name, tool in tools.items()
         if tool.requires_approval is True or (name in covered and tool.requires_approval is not False)
     }
-    for name, allowed in (item for each in asked for item in each.items()):
-        earlier = gated.get(name)
-        gated[name] = earlier if allowed is None else [kind for kind in allowed if earlier is None or kind in earlier]
-    return gated
+    return all_gates(gated, *asked)
 
 
 def _policies(options: AgentOptions, chain: Chain) -> list[ExecutionPolicy]:

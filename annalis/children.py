@@ -1,6 +1,8 @@
 """Tools whose work is a child run. Starting such a call again goes on with the same child, wherever that stands."""
 
 import json
+import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -15,23 +17,25 @@ from annalis.kernel.core.state import FOR_A_PERSON, RETRIED, RETRY_PAUSE, Call, 
 from annalis.kernel.core.terms import Decision, Opening
 from annalis.kernel.driver import Driver
 from annalis.kernel.effects.scope import Caller, Scope, current_scope
-from annalis.kernel.errors import CallWaiting, InvalidInput
-from annalis.kernel.family import doubts_in, waiting_below
+from annalis.kernel.errors import AgentError, CallWaiting, ErrorCode, InvalidInput
+from annalis.kernel.family import root_of, waiting_below
 from annalis.kernel.guardrails import Redaction
-from annalis.kernel.ids import Stream
+from annalis.kernel.journal import Journal
 from annalis.kernel.log.record import prepare
 from annalis.kernel.messages import ChatMessage, MessageContent
 from annalis.kernel.progress import Audience, Echo
 from annalis.kernel.response_format import unfenced
 from annalis.kernel.tools import Tool, ToolContext
 from annalis.kernel.tracing import UNTRACED
-from annalis.kernel.verdict import pending_in
+from annalis.kernel.verdict import Below, awaited_signals, pending_in
 from annalis.telemetry import trace_of
 
 if TYPE_CHECKING:
     from annalis.agent import Agent
 
 _MOST_LISTED = 100
+
+logger = logging.getLogger("annalis")
 
 
 class Delegation(BaseModel):
@@ -77,10 +81,11 @@ def running_call(ctx: ToolContext) -> tuple[Scope, Call]:
 async def _run_child(scope: Scope, call: Call, errand: Errand) -> Any:
     engine, parent, agent = cast(Driver, scope.recorder).engine, scope.caller, errand.agent
     stream, own = scope.stream._replace(id=str(call.child)), agent._blueprint
-    lineage = _lineage(scope, call, agent.name)
+    lineage, heard = _lineage(scope, call, agent.name), len(signals_for(scope))
+    elapsed_ms = round((time.monotonic() - parent.since) * 1000)
     blueprint = replace(
         own,
-        accounting=own.accounting.under(scope.agent.accounting, len(lineage.runs) - 2),
+        accounting=own.accounting.under(scope.agent.accounting, len(lineage.runs) - 2, elapsed_ms),
         on_approval=own.on_approval or scope.agent.on_approval,
     )
     audience = (
@@ -89,11 +94,17 @@ async def _run_child(scope: Scope, call: Call, errand: Errand) -> Any:
         else Audience(agent.options.events, False)
     )
     audience.trace = trace_of(agent.name, stream)
-    deps = await resolved(own.deps(stream.tenant, scope.state.user_id)) if own.deps else parent.deps
-    doubts = [*parent.doubts, *await doubts_in(engine.journals, scope.stream, scope.state)]
-    caller = Caller(
-        AgentState(), parent.invocation_state, deps, audience, scope.policies, doubts=doubts, signals=signals_for(scope)
-    )
+    try:
+        deps = (
+            await resolved(factory(stream.tenant, scope.state.user_id))
+            if (factory := agent.options.deps)
+            else parent.deps
+        )
+    except Exception as error:
+        logger.exception("The deps function of the agent %r raised.", agent.name)
+        problem = f"The deps function of {agent.name!r} raised {type(error).__name__}, which this process has logged."
+        raise _put_off(call, f"{problem} Resume it once that is mended.") from None
+    caller = Caller(AgentState(), parent.invocation_state, deps, audience, scope.policies)
     notes: list[ev.EventData] = []
     started = ev.RunStarted(
         agent=agent.name,
@@ -110,22 +121,38 @@ async def _run_child(scope: Scope, call: Call, errand: Errand) -> Any:
         await engine.intervene(stream, lambda state, _: _answering(state, answer), None)
     with audience.trace.calling() if audience.trace else UNTRACED:
         opening = Opening(prepare(started, "The input"), notes=notes)
-        run, state = await engine.drive(stream, stream.id, blueprint, caller, opening, role="child")
+        try:
+            run, state = await engine.drive(stream, stream.id, blueprint, caller, opening, role="child")
+        except AgentError as error:
+            if error.costs is None and error.code in (ErrorCode.DEFINITION_CHANGED, ErrorCode.CONFLICT):
+                raise _put_off(call, error.message) from None
+            raise
     if state.open_run(run.id):
-        raise CallWaiting(_waiting(call, run, [(stream, state), *await waiting_below(engine.journals, stream, state)]))
+        below = await waiting_below(engine.journals, stream, state)
+        raise CallWaiting(_waiting(call, run, [(stream, state), *below], heard))
     await audience.finish(run.text)
     return json.loads(unfenced(run.text)) if run.completed and run.completed.structured else run.text
 
 
 def signals_for(scope: Scope) -> Sequence[ev.RunSignalled]:
-    return scope.caller.signals if scope.run.is_child else scope.run.signals
+    run = root_journal(scope).state.active
+    return run.signals if run else ()
+
+
+def root_journal(scope: Scope) -> Journal:
+    return root_of(cast(Driver, scope.recorder).engine.journals, scope.stream, scope.state)
+
+
+def _put_off(call: Call, problem: str) -> CallWaiting:
+    """The fault is this process's and not the child's, so nothing of the child is given up."""
+    retry = datetime.now(UTC) + RETRY_PAUSE
+    return CallWaiting(ev.ToolWaiting(call_id=call.id, reason="deps_failed", until=retry, problem=problem))
 
 
 def _lineage(scope: Scope, call: Call, agent: str) -> ev.Lineage:
     above = scope.state.lineage or ev.Lineage(
         parent_session_id="",
         root_session_id=scope.stream.id,
-        root_call_id=call.id,
         runs=[scope.run.id],
         agents=[scope.agent.plan.name],
     )
@@ -139,7 +166,7 @@ def _answering(state: State, answer: ChatMessage) -> Decision | None:
     return None
 
 
-def _waiting(call: Call, child: Run, sessions: list[tuple[Stream, State]]) -> ev.ToolWaiting:
+def _waiting(call: Call, child: Run, sessions: Below, heard: int) -> ev.ToolWaiting:
     """A child that was let go, or that has lost its driver, is ready to go on."""
     reason: Any = child.suspended if child.suspended in FOR_A_PERSON else "handover"
     retry = datetime.now(UTC) + RETRY_PAUSE if reason in RETRIED else None
@@ -148,6 +175,8 @@ def _waiting(call: Call, child: Run, sessions: list[tuple[Stream, State]]) -> ev
         call_id=call.id,
         reason=reason,
         until=min(filter(None, (child.until, retry)), default=None),
+        signals=awaited_signals(child),
+        heard=heard,
         pending=[
             ev.Awaited(id=each.id, tool=each.tool, path=list(each.path))
             for each in [*uncertain, *requests][:_MOST_LISTED]

@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from annalis.intake import redacted
@@ -172,7 +172,7 @@ class Runs:
         A `request_id` makes it safe to repeat: in one tenant, the same id is one signal.
         """
         run, engine = await self.get(run_id, tenant_id=tenant_id), (await self._parts()).engine
-        signal = RunSignalled(name=checked_id("name", name), data=data)
+        signal = RunSignalled(name=checked_id("name", name), at=datetime.now(UTC), data=data)
         root, event = run.root_run_id, prepare(signal, "The signal")
 
         def send(draft: Draft) -> None:

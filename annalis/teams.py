@@ -91,7 +91,10 @@ class Team(Agent):
                 for each in self.members
                 if each is not member
             ]
-            linked[member.name] = member._remade(handoff=Handoff(others) if others else None, state=member._first_state)
+            own = member.options.handoff.targets if member.options.handoff else {}
+            targets = [*own.values(), *(each for each in others if each.name not in own)]
+            handoff = Handoff(targets) if targets else None
+            linked[member.name] = member._remade(handoff=handoff, state=member._first_state)
         self._built = list(linked.values())
         first = linked[self.members[0].name]
         shell = replace(

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from annalis.kernel.errors import InvalidInput
+
+_Limit = TypeVar("_Limit", int, float, timedelta)
 
 
 def chosen(name: str, value: Any, choices: Any) -> Any:
@@ -48,3 +50,8 @@ def moment_of(deadline: datetime | timedelta | float | None) -> datetime | None:
     if not isinstance(deadline, datetime | None):
         raise InvalidInput(f"deadline must be a datetime, a timedelta or a number of seconds, not {deadline!r:.80}.")
     return deadline and deadline.astimezone(UTC)
+
+
+def least(*limits: _Limit | None) -> _Limit | None:
+    """The strictest of those that are set."""
+    return min((limit for limit in limits if limit is not None), default=None)

@@ -16,6 +16,15 @@ def _threads(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="annalis-tool")
 
 
+def arity(function: Callable[..., Any]) -> int:
+    """How many of a subject and a context it is given. It gets the context only if it requires a second argument."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # A builtin, such as `dict`.
+        return 1
+    return 2 if sum(each.default is each.empty for each in parameters) > 1 else min(len(parameters), 1)
+
+
 async def resolved(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 

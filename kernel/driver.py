@@ -27,6 +27,7 @@ from annalis.kernel.effects.scope import Blueprint, Caller, Outcome, Scope, curr
 from annalis.kernel.effects.screening import check_input, screen
 from annalis.kernel.effects.tool_call import ToolCall
 from annalis.kernel.errors import AgentError, BudgetSuspended, ErrorCode
+from annalis.kernel.family import root_of
 from annalis.kernel.journal import Draft, Journal
 from annalis.kernel.log.chain import Write
 from annalis.kernel.log.reading import is_stored
@@ -78,6 +79,7 @@ class Driver:
         self._gone = False
         self._waits_until: float | None = None
         self._queued = False
+        self._signals_passed = 0
         self._driven: set[str] = set()
         self._approvers: dict[int, Approver] = {}
         self._successors: dict[tuple[str, ...], Blueprint] = {(): agent}
@@ -164,6 +166,10 @@ class Driver:
         self.final, self._seen, turn.opening = draft.state, draft.write.head.seq, None
         if self._erasures is None:
             self._erasures = draft.state.erasures
+        if self._signals_passed != len(turn.signals):
+            self._signals_passed = len(turn.signals)
+            for child in self.children:
+                child._wake.set()
         run = draft.state.active
         held, self._holding = self._holding, run.id if run and run.owner == turn.owner else None
         if self._holding != held:
@@ -223,6 +229,7 @@ class Driver:
             agent = self.acting(state.active)
             turn.plan, turn.policed = agent.plan, bool(agent.policies or self._caller.policies)
             turn.budgeted = bool(limits.caps or agent.accounting.caps or agent.accounting.inherited)
+            self._consult_root(state)
             run_id, events, then = decide(state, turn)
             draft.add(run_id, *events)
             if state.active and state.active.owner == owner:
@@ -239,6 +246,13 @@ class Driver:
                 busy.add(key := _key(then))
                 if isinstance(then, CallTool) and (then.started.child or then.again):
                     driven.add(key)
+
+    def _consult_root(self, state: State) -> None:
+        root = state
+        if state.lineage:
+            root = root_of(self.engine.journals, self._journal.stream, state).state
+            self._turn.doubts = [*root.in_doubt, *root.doubts_below(but_for=self._turn.run_id)]
+        self._turn.signals = root.active.signals if root.active else ()
 
     async def _perform(self, effect: Effect, scope: Scope) -> None:
         try:

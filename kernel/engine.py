@@ -91,12 +91,7 @@ class Engine:
         turn = Turn(agent.plan, run_id, await self.owners.enter(), mint, opening=opening, user_id=user_id)
         if self.closing:
             raise AgentError(ErrorCode.STORE_UNAVAILABLE, "The runtime is closed.")
-        turn.role, turn.seeds, turn.agent, turn.doubts = (
-            role,
-            agent.seeds,
-            agent.alias or agent.plan.name,
-            caller.doubts,
-        )
+        turn.role, turn.seeds, turn.agent = role, agent.seeds, agent.alias or agent.plan.name
         turn.brings_input, caller.audience.run_id = opening is not None, run_id
         driver = Driver(self, journal, agent, caller, turn, [registration(stream, run_id)] if register else ())
         for parent in _enclosing.get()[-1:] if role == "child" else ():

@@ -205,11 +205,21 @@ class OutcomeUnknown(RunSuspended):
 
 
 class UserInputRequired(RunSuspended):
-    """The agent has asked the user a `question`. The session's next input is the answer."""
+    """The agent has asked the user a `question`. The session's next input is the answer.
 
-    def __init__(self, question: str, options: Sequence[str] = (), session_id: str = "", run_id: str = "") -> None:
+    If a child run asks, `path` names the agents from the root down to it.
+    """
+
+    def __init__(
+        self,
+        question: str,
+        options: Sequence[str] = (),
+        session_id: str = "",
+        run_id: str = "",
+        path: Sequence[str] = (),
+    ) -> None:
         super().__init__(f"The agent asks: {question}", session_id, run_id)
-        self.question, self.options = question, list(options)
+        self.question, self.options, self.path = question, list(options), tuple(path)
 
 
 class SignalRequired(RunSuspended):

@@ -118,8 +118,6 @@ class Lineage(Frozen):
 
     parent_session_id: str
     root_session_id: str
-    root_call_id: str
-    """The root's call that leads to it."""
     runs: list[str]
     """From the root down to itself."""
     agents: list[str]
@@ -173,7 +171,16 @@ class RunSignalled(EventData):
 
     type = "run.signalled"
     name: str
+    at: datetime
     data: Content[Value] = None
+
+
+class SignalTaken(EventData):
+    """A waiting call in this run's tree got the run's signal number `index`, from 0. No other call can."""
+
+    type = "run.signal_taken"
+    call_id: str
+    index: int
 
 
 class RunHandedOff(EventData):
@@ -619,6 +626,33 @@ class ToolWaiting(EventData):
     reason: PauseReason
     until: datetime | None = None
     pending: list[Awaited] = Field(default_factory=list)
+    signals: list[str] = Field(default_factory=list)
+    """The names that it, or a call below it, waits for."""
+    heard: int = 0
+    """How many of the root's signals it has already seen."""
+    problem: Content[str] = ""
+    """Why its child could not be started or resumed."""
+
+
+class Doubt(Frozen):
+    """A call that may have taken effect. Unless it is `uncertain`, it is safe to repeat under the same key."""
+
+    id: str
+    tool: str
+    args: Value = None
+    idempotency_key: str | None = None
+    uncertain: bool = False
+    repeatable: bool = False
+
+
+class DoubtsReported(EventData):
+    """In a root's session: all the `calls` of one child run that no run of the tree may blindly repeat."""
+
+    type = "tool.doubted"
+    child: str
+    settled: list[str] = Field(default_factory=list)
+    """The idempotency keys of other runs' calls, which this child has now made to their end."""
+    calls: Content[list[Doubt]] = Field(default_factory=list)
 
 
 class ToolCompleted(EventData):

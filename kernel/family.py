@@ -1,10 +1,11 @@
 """Trees of runs. Each child has a session of its own, so what concerns several is committed to them together."""
 
-from typing import TYPE_CHECKING
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 from annalis.kernel import events as ev
 from annalis.kernel.core.closing import close
-from annalis.kernel.core.state import Call, Run, State
+from annalis.kernel.core.state import Run, State
 from annalis.kernel.ids import Stream
 
 if TYPE_CHECKING:
@@ -12,29 +13,82 @@ if TYPE_CHECKING:
 
 _ORPHANED = ev.RunCancelled(reason="The call that started it has ended.")
 _NEWS = (ev.ApprovalDecided, ev.ToolReconciled, ev.RunSteered, ev.RunReleased, ev.RunCancelled)
-_REMEMBERED_CHILDREN = 100
 
 
-async def kin_drafts(
-    journals: "Journals", stream: Stream, draft: "Draft", cut: int, actor: str | None, by_driver: bool
-) -> dict["Journal", "Draft"]:
-    """What must share a draft's commit: the end of the children that it has cut off, and a word to its tree's root."""
-    drafts: dict[Journal, Draft] = {}
-    orphans = list(draft.state.cut_children[cut:])
-    while orphans:
-        journal = await journals.open(stream._replace(id=orphans.pop()))
-        if journal not in drafts and (run := (own := await journal.draft(actor)).state.active):
-            known = len(own.state.cut_children)
-            own.add(run.id, *close(own.state, run, _ORPHANED))
-            drafts[journal] = own
-            orphans += own.state.cut_children[known:]
-    line = draft.state.lineage
-    if line and not by_driver and any(isinstance(event, _NEWS) for _, event in draft.events):
-        journal = await journals.open(stream._replace(id=line.root_session_id))
-        if (run := (own := await journal.draft(actor)).state.active) and run.call(line.root_call_id):
-            own.add(run.id, ev.RunWoken(call_id=line.root_call_id))
-            drafts[journal] = own
-    return drafts
+class Kin(NamedTuple):
+    """The sessions of a tree that share one commit."""
+
+    journals: "Journals"
+    stream: Stream
+    drafts: "dict[Journal, Draft]"
+    actor: str | None
+
+    async def join(self, draft: "Draft", by_driver: bool) -> None:
+        """End the children that `draft` cuts off, tell the root of new doubts, and wake the runs above for news."""
+        changed = [draft]
+        for each in changed:
+            for child in _cut_off(each):
+                if run := (orphan := await self._draft_of(child)).state.active:
+                    orphan.add(run.id, *close(orphan.state, run, _ORPHANED))
+                    changed.append(orphan)
+        for each in changed:
+            if (line := each.state.lineage) and (report := _doubts_of(each, line)):
+                root = await self._draft_of(line.root_session_id)
+                ours = any(run and run.id == line.runs[0] for run in (root.state.active, root.state.last))
+                if ours or report.child in root.state.doubts:  # Not into a root that has been erased.
+                    root.add(None, report)
+        line = draft.state.lineage
+        if line and not by_driver and any(isinstance(event, _NEWS) for _, event in draft.events):
+            for session, child in pairwise([line.root_session_id, *line.runs[1:]]):
+                run = (above := await self._draft_of(session)).state.active
+                for call in run.calls if run else ():
+                    if call.child == child:
+                        above.add(call.run_id, ev.RunWoken(call_id=call.id))
+        for journal in [journal for journal, each in self.drafts.items() if not each.events]:
+            del self.drafts[journal]
+
+    async def _draft_of(self, session_id: str) -> "Draft":
+        if (journal := self.journals.get(stream := self.stream._replace(id=session_id))) not in self.drafts:
+            await self.journals.open(stream)
+            self.drafts[journal] = await journal.draft(self.actor)
+        return self.drafts[journal]
+
+
+def _cut_off(draft: "Draft") -> list[str]:
+    """The child runs whose calls it ends without their result."""
+    ended = {event.call_id for _, event in draft.events if isinstance(event, ev.ToolFailed | ev.ToolLeftUncertain)}
+    run = draft.before.active
+    return [call.child for call in run.calls if call.child and call.id in ended] if run and ended else []
+
+
+def _doubts_of(child: "Draft", line: ev.Lineage) -> ev.DoubtsReported | None:
+    """If they have changed."""
+    before, now = child.before.in_doubt, child.state.in_doubt
+    completed = {event.call_id for _, event in child.events if isinstance(event, ev.ToolCompleted)}
+    settled = [
+        call.idempotency_key
+        for call in (child.before.active.calls if child.before.active else ())
+        if call.id in completed and call.idempotency_key and call.idempotency_key != call.id
+    ]
+    if not settled and [(call.id, call.status) for call in before] == [(call.id, call.status) for call in now]:
+        return None
+    calls = [
+        ev.Doubt(
+            id=call.id,
+            tool=call.name,
+            args=call.args,
+            idempotency_key=call.idempotency_key,
+            uncertain=call.status == "uncertain",
+            repeatable=call.repeatable,
+        )
+        for call in now
+    ]
+    return ev.DoubtsReported(child=line.runs[-1], calls=calls, settled=settled)
+
+
+def root_of(journals: "Journals", stream: Stream, state: State) -> "Journal":
+    """In a process that drives a child, the root's driver keeps it up to date."""
+    return journals.get(stream._replace(id=state.lineage.root_session_id) if state.lineage else stream)
 
 
 async def waiting_below(journals: "Journals", stream: Stream, state: State) -> list[tuple[Stream, State]]:
@@ -58,13 +112,3 @@ async def with_children(journals: "Journals", stream: Stream, run: Run) -> Run:
             whole.unaccounted |= child.unaccounted
             waiting += child.children
     return whole
-
-
-async def doubts_in(journals: "Journals", stream: Stream, state: State) -> list[Call]:
-    """The unknown outcomes of a session, and of the children that it cut off, which no new child may repeat."""
-    doubts, waiting = list(state.unresolved), list(state.cut_children[-_REMEMBERED_CHILDREN:])
-    while waiting:
-        child = (await journals.open(stream._replace(id=waiting.pop()))).state
-        doubts += child.unresolved
-        waiting += child.cut_children
-    return doubts

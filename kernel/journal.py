@@ -15,7 +15,7 @@ from annalis.kernel.core.evolve import evolve
 from annalis.kernel.core.state import Run, State
 from annalis.kernel.errors import AgentError, ErrorCode
 from annalis.kernel.events import EventData, RunInput, RunReady, Untyped
-from annalis.kernel.family import kin_drafts
+from annalis.kernel.family import Kin
 from annalis.kernel.folding import Folded, fold
 from annalis.kernel.ids import Stream
 from annalis.kernel.log.blobs import blob_key
@@ -55,10 +55,10 @@ def _lineage(state: State, run_id: str, event: object) -> bytes:
 class Draft:
     """Events on their way into one commit, and the state as it will be if that commit succeeds."""
 
-    __slots__ = ("events", "key", "size", "state", "write", "writes")
+    __slots__ = ("before", "events", "key", "size", "state", "write", "writes")
 
     def __init__(self, stream: str, start: Folded, actor: str | None, key: ContentKey | None = None) -> None:
-        self.state, self.size, self.key = start.state.copy(), start.size, key
+        self.before, self.state, self.size, self.key = start.state, start.state.copy(), start.size, key
         self.write = Write(stream, start.head, actor, key)
         self.writes = [self.write]
         """Writes to other streams can be added. All succeed or fail together."""
@@ -124,14 +124,12 @@ class Journal:
         async with self._lock:
             while True:
                 draft = await self.draft(actor)
-                cut, result = len(draft.state.cut_children), build(draft)
+                result = build(draft)
                 if not draft.events:
                     return result
                 drafts = {self: draft}
-                if len(draft.state.cut_children) > cut or (draft.state.lineage and source is None):
-                    drafts |= await kin_drafts(
-                        self._journals, self.stream, draft, cut, actor, by_driver=source is not None
-                    )
+                if draft.state.lineage or ((run := draft.before.active) and run.children):
+                    await Kin(self._journals, self.stream, drafts, actor).join(draft, by_driver=source is not None)
                 for each in drafts.values():
                     if (run := ready_run(each.state)) and not run.announced:
                         each.add(run.id, RunReady(agent=run.agent))

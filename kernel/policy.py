@@ -1,13 +1,12 @@
 """What a host allows an agent's calls to do. Whatever goes wrong here, the call does not simply run."""
 
-import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, get_args
 
 from annalis.kernel.arguments import chosen
-from annalis.kernel.callables import resolved
+from annalis.kernel.callables import arity, resolved
 from annalis.kernel.errors import InvalidInput
 from annalis.kernel.events import PolicyAction, ToolEffect
 from annalis.kernel.hooks import HookContext, ToolCallRef
@@ -81,9 +80,7 @@ async def rule_on(policies: Sequence[ExecutionPolicy], tool: Tool, call: ToolCal
 
 
 async def _call(function: Callable[..., Any], subject: object, ctx: HookContext) -> Any:
-    """It gets `ctx` too if it asks for a second argument."""
-    wanted = [each for each in inspect.signature(function).parameters.values() if each.default is each.empty]
-    return await resolved(function(subject, ctx) if len(wanted) > 1 else function(subject))
+    return await resolved(function(*(subject, ctx)[: arity(function)]))
 
 
 def _strictest(said: Sequence[ToolEffect], declared: ToolEffect) -> ToolEffect:

@@ -74,6 +74,24 @@ def pending_in(sessions: Below) -> tuple[list[PendingCall], list[PendingCall]]:
     )
 
 
+def open_question(sessions: Below) -> tuple[State, Call] | None:
+    """The question that the next input of the first session answers: a run's own, or else its first child's."""
+    states, state = {stream.id: each for stream, each in sessions}, sessions[0][1]
+    while state.active:
+        for call in state.active.calls:
+            if call.awaits_answer:
+                return state, call
+        if (child := next((call.child for call in state.active.calls if call.relays_a_question), None)) not in states:
+            break
+        state = states[str(child)]
+    return None
+
+
+def awaited_signals(run: Run) -> list[str]:
+    waits = (call.waiting for call in run.calls if call.waiting and call.status == "waiting")
+    return list(dict.fromkeys(name for wait in waits for name in wait.signals))
+
+
 def _suspension(stream: Stream, state: State, run: Run, below: Below) -> RunSuspended:
     runs = [run, *(child.active for _, child in below if child.active)]
     uncertain, requests = pending_in([(stream, state), *below])
@@ -81,14 +99,15 @@ def _suspension(stream: Stream, state: State, run: Run, below: Below) -> RunSusp
         return OutcomeUnknown(uncertain, stream.id, run.id)
     if requests:
         return HitlInterrupt(requests, stream.id, run.id)
-    calls = [call for each in runs for call in each.calls]
-    for asked in (call.question for call in calls if call.awaits_answer):
-        return UserInputRequired(asked.get("question", ""), asked.get("options") or (), stream.id, run.id)
-    waits = [(call, call.waiting) for call in calls if call.waiting and call.status == "waiting" and not call.child]
+    if asking := open_question([(stream, state), *below]):
+        asked, line = asking[1].question, asking[0].lineage
+        path = line.agents if line else ()
+        return UserInputRequired(asked.get("question", ""), asked.get("options") or (), stream.id, run.id, path)
     if run.suspended == "signal":
-        return SignalRequired(
-            [call.args["signal"] for call, wait in waits if wait.reason == "signal"], stream.id, run.id
-        )
+        return SignalRequired(awaited_signals(run), stream.id, run.id)
+    for wait in (call.waiting for each in runs for call in each.calls if call.status == "waiting"):
+        if wait and wait.problem:
+            return RunSuspended(f"Run {run.id} waits for a child run. {wait.problem}", stream.id, run.id)
     if run.suspended == "timer":
         return RunSuspended(f"Run {run.id} sleeps. Resume it, and it waits out the rest.", stream.id, run.id)
     if run.suspended in HELD:

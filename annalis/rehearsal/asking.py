@@ -155,7 +155,7 @@ def _decide(scope: Scope, call_id: str | None) -> Decision:
             call.status, call.approval = "done", None
     tape = scope.recorder
     assert isinstance(tape, Tape)
-    turn = Turn(plan, run.id, "check", mint, _NEVER_LATE, tape.digest, flows=tape.flows, doubts=scope.caller.doubts)
+    turn = Turn(plan, run.id, "check", mint, _NEVER_LATE, tape.digest, flows=tape.flows, doubts=tape.doubts)
     run.owner, turn.policed = turn.owner, bool(scope.agent.policies)
     if plan.program and call_id is None:
         return follow_program(state, run, turn, plan.program) or Decision()

@@ -390,7 +390,8 @@ class Comparison:
         run.cancel_reason, run.deadline, run.attempts, run.drafts = None, None, {}, {}
         run.inherits &= player.inherited is None  # Otherwise those policies are among the agent's.
         deps = await player.deps_for_hooks(self._stream.tenant, state.user_id)
-        caller = Caller(AgentState(), lent, deps, Audience(None, streaming=False), doubts=self._doubts(run))
+        caller = Caller(AgentState(), lent, deps, Audience(None, streaming=False))
+        tape.doubts = self._doubts(run)
         caller.state.rebase(values, state.erasures)
         outer, lines = current_scope.set(scope := Scope(agent, caller, self._stream, state, run, tape)), None
         try:

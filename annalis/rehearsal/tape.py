@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from annalis.kernel import events as ev
 from annalis.kernel.accounting.treasury import StoredLimits, Treasury
 from annalis.kernel.core.flow import Flow
+from annalis.kernel.core.state import Call
 from annalis.kernel.errors import ModelError
 from annalis.kernel.log.chain import Write
 from annalis.kernel.log.record import Prepared
@@ -94,6 +95,7 @@ class Tape:
         self.takes, self.digest = takes_in(moments), digest
         self.flows: dict[str, Flow] = {}
         """How far the programs have come, as a driver keeps it."""
+        self.doubts: Sequence[Call] = ()
         self.matched = 0
         self.reached_model = False
         self.divergence: Divergence | None = None

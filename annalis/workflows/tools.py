@@ -7,10 +7,12 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from annalis.children import Errand, child_tool, running_call, signals_for
+from annalis.children import Errand, child_tool, root_journal, running_call
+from annalis.kernel.callables import arity
 from annalis.kernel.core.state import Call
 from annalis.kernel.errors import CallWaiting, ToolRejection
-from annalis.kernel.events import PauseReason, ToolWaiting
+from annalis.kernel.events import SignalTaken, ToolWaiting
+from annalis.kernel.journal import Draft
 from annalis.kernel.tools import Tool, ToolContext
 from annalis.kernel.values import copied
 from annalis.workflows.steps import (
@@ -51,8 +53,7 @@ def _on_state(
     function: Callable[..., Any], convert: Callable[[Any], Any] = lambda result: result
 ) -> Callable[..., Any]:
     """It gets a copy, so only what it returns counts."""
-    wanted = [each for each in inspect.signature(function).parameters.values() if each.default is each.empty]
-    count = 2 if len(wanted) > 1 else 1
+    count = arity(function)
 
     async def converted(result: Any) -> Any:
         return convert(await result)
@@ -68,27 +69,38 @@ def _on_state(
 
 
 async def _sleep(args: Any, ctx: ToolContext) -> None:
-    _wait_out(running_call(ctx)[1], "timer", args.seconds)
+    call = running_call(ctx)[1]
+    if (until := _until(call, args.seconds)) and datetime.now(UTC) < until:
+        raise CallWaiting(ToolWaiting(call_id=call.id, reason="timer", until=until))
 
 
 async def _await_signal(args: Any, ctx: ToolContext) -> Any:
-    """A run's nth wait for a name gets the nth signal of that name."""
+    """Each signal goes to one wait in the whole tree. The root's log decides to which."""
     scope, call = running_call(ctx)
-    sent = [signal for signal in signals_for(scope) if signal.name == args.signal]
-    waits = (
-        each for each in scope.run.executed if each.key and not each.is_error and each.name in scope.agent.plan.tools
-    )
-    taken = sum(
-        scope.agent.plan.tools[each.name].kind == "wait" and each.args.get("signal") == args.signal for each in waits
-    )
-    if taken < len(sent):
-        return copied(sent[taken].data)
-    _wait_out(call, "signal", args.seconds)
-    raise ToolRejection(f"No signal {args.signal!r} came within {args.seconds:g} seconds.")
+    until, root = _until(call, args.seconds), root_journal(scope)
+
+    def take(draft: Draft) -> Any:
+        run = draft.state.active
+        signals, taken = (run.signals, run.taken) if run else ((), {})
+        if call.id in taken:
+            return copied(signals[taken[call.id]].data)
+        gone = set(taken.values())
+        for index, signal in enumerate(signals):
+            if signal.name == args.signal and index not in gone and (until is None or signal.at <= until):
+                draft.add(run.id if run else None, SignalTaken(call_id=call.id, index=index))
+                return copied(signal.data)
+        if until and datetime.now(UTC) >= until:
+            raise ToolRejection(f"No signal {args.signal!r} came within {args.seconds:g} seconds.")
+        raise CallWaiting(
+            ToolWaiting(call_id=call.id, reason="signal", until=until, signals=[args.signal], heard=len(signals))
+        )
+
+    await root.refresh()
+    return await root.append(take)
 
 
-def _wait_out(call: Call, reason: PauseReason, seconds: float | None) -> None:
-    now = datetime.now(UTC)
-    until = (call.waiting and call.waiting.until) or (None if seconds is None else now + timedelta(seconds=seconds))
-    if until is None or now < until:
-        raise CallWaiting(ToolWaiting(call_id=call.id, reason=reason, until=until))
+def _until(call: Call, seconds: float | None) -> datetime | None:
+    """The clock starts with the call's first try."""
+    if call.waiting and call.waiting.until:
+        return call.waiting.until
+    return None if seconds is None else datetime.now(UTC) + timedelta(seconds=seconds)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from annalis.kernel.arguments import duration
 from annalis.kernel.core.flow import Ask, Join
 from annalis.kernel.core.state import Call
-from annalis.kernel.errors import ErrorCode, describe
+from annalis.kernel.errors import AgentError, ErrorCode, describe
 from annalis.kernel.messages import text_of
 from annalis.kernel.values import as_text, copied, pack
 from annalis.workflows.steps import (
@@ -55,20 +55,24 @@ Walking = Generator[Ask | Join, Any, Progress]
 
 class Walk(NamedTuple):
     stops: bool
-    """Whether a failure keeps further steps from starting."""
+    """Whether the first failure ends it."""
+    errand: str
+    """A digest of the run's input. It tells a function step without arguments from the same step of other runs."""
     round: str = ""
 
     def sequence(self, steps: Sequence[Step], state: State) -> Walking:
         whole = Progress()
         for step in steps:
-            whole.add(
-                self._skipped([step])
-                if whole.failure and self.stops
-                else (yield from self.step(step, state | whole.patch))
-            )
+            whole.add((yield from self.step(step, state | whole.patch)))
         return whole
 
     def step(self, step: Step, state: State) -> Walking:
+        done = yield from self._take(step, state)
+        if done.failure and self.stops:
+            raise AgentError(*done.failure)
+        return done
+
+    def _take(self, step: Step, state: State) -> Walking:
         key = step.name + self.round
         if isinstance(step, GraphStep):
             done = yield from self._graph(step, state)
@@ -78,7 +82,7 @@ class Walk(NamedTuple):
             done = yield from self._repeat(step, state)
         else:
             try:
-                ask = _ask(step, key, state)
+                ask = _ask(step, key, state, self.errand + self.round)
             except Exception as error:
                 return _failed(key, f"It has no input. {describe(error)}")
             return _outcome(step, key, (yield ask))
@@ -89,7 +93,7 @@ class Walk(NamedTuple):
     def _condition(self, step: ConditionStep, state: State) -> Walking:
         call = yield Ask(key := step.name + self.round, step.name, given=state)
         if call.is_error:
-            (done := self._skipped(step.inner)).add(_failed(key, text_of(call.content)))
+            (done := self._skipped(step.inner)).add(_failed(key, _cause(call)))
             return done
         taken, other = (step.steps, step.otherwise) if call.output else (step.otherwise, step.steps)
         (done := (yield from self.sequence(taken, state))).add(self._skipped(other))
@@ -101,12 +105,10 @@ class Walk(NamedTuple):
             inner = self._replace(round=f"{self.round}#{number}")
             call = yield Ask(step.name + inner.round, step.name, given=state | whole.patch)
             if call.is_error:
-                whole.add(_failed(step.name + self.round, text_of(call.content)))
+                whole.add(_failed(step.name + self.round, _cause(call)))
             if call.is_error or not call.output:
                 break
             whole.add((yield from inner.sequence(step.steps, state | whole.patch)))
-            if whole.failure and self.stops:
-                break
         return whole
 
     def _graph(self, graph: GraphStep, state: State) -> Walking:
@@ -144,7 +146,7 @@ class Walk(NamedTuple):
         return Progress(results=[StepResult(step.name + self.round, "skipped") for step in all_of(steps)])
 
 
-def _ask(step: Step, key: str, state: State) -> Ask:
+def _ask(step: Step, key: str, state: State, errand: str) -> Ask:
     if isinstance(step, AgentStep):
         source = step.input_from
         return Ask(
@@ -152,7 +154,9 @@ def _ask(step: Step, key: str, state: State) -> Ask:
         )
     if isinstance(step, FunctionStep):
         given = state if step.reads is None else {name: state[name] for name in step.reads}
-        return Ask(key, step.name, given if step.requires_approval or step.reads is not None else {}, given)
+        if step.requires_approval or step.reads is not None:
+            return Ask(key, step.name, given, given)
+        return Ask(key, step.name, {} if step.effect == "read" else {"for": errand}, given)
     if isinstance(step, SleepStep):
         return Ask(key, step.name, {"seconds": duration("seconds", step.seconds).total_seconds()})
     assert isinstance(step, SignalStep)
@@ -162,11 +166,15 @@ def _ask(step: Step, key: str, state: State) -> Ask:
 
 def _outcome(step: Step, key: str, call: Call) -> Progress:
     if call.is_error:
-        return _failed(key, text_of(call.content))
+        return _failed(key, _cause(call))
     output, patch = call.output, {f"{step.name}_output": call.output}
     if isinstance(step, FunctionStep | SleepStep) and (output is None or isinstance(output, Mapping)):
         patch = dict(output or {})
     return Progress(patch, [StepResult(key, "done")], answer=output if isinstance(step, AgentStep) else None)
+
+
+def _cause(call: Call) -> str:
+    return text_of(call.content).removeprefix(f"{call.name} failed. ")
 
 
 def _failed(key: str, cause: str, code: ErrorCode = ErrorCode.STEP_FAILED) -> Progress:

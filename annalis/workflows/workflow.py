@@ -15,7 +15,7 @@ from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.ids import checked_id
 from annalis.kernel.messages import Input, TextBlock
 from annalis.kernel.progress import Audience
-from annalis.kernel.values import as_text, copied
+from annalis.kernel.values import as_text, copied, pack
 from annalis.options import ResumeOptions, RunOptions
 from annalis.programs import SharedOptions, program_options, runtime_among
 from annalis.result import AgentResult
@@ -64,24 +64,20 @@ class Workflow(Agent):
             raise InvalidInput(f"The workflow {name!r} has {len(every):,} steps, and the limit is {MOST_CHILDREN:,}.")
         if not isinstance(initial_state, Mapping | None):
             raise InvalidInput(f"initial_state must be a mapping, not a {type(initial_state).__name__}.")
-        walk, initial, top = (
-            Walk(chosen("failure_policy", failure_policy, FailurePolicy) == "stop"),
-            copied(initial_state or {}),
-            list(steps),
-        )
+        stops = chosen("failure_policy", failure_policy, FailurePolicy) == "stop"
+        initial, top = copied(initial_state or {}), list(steps)
 
         def program(brief: Brief) -> Steps:
             start = (yield Ask("#start", None, initial)).output or {}
-            done = yield from walk.sequence(top, state := {**start, "input": _input_of(brief)})
-            if done.failure and walk.stops:
-                raise AgentError(*done.failure)
+            state = {**start, "input": _input_of(brief)}
+            done = yield from Walk(stops, _digest(pack(state["input"]), 16)).sequence(top, state)
             answer = (state := state | done.patch).get("output", done.answer)
             return Finish(
                 "" if answer is None else as_text(answer),
                 {"state": state, "steps": [each._asdict() for each in done.results]},
             )
 
-        shape = sha256(json.dumps([failure_policy, *map(_shape, steps)]).encode()).hexdigest()[:8]
+        shape = _digest([failure_policy, *map(_shape, steps)], 8)
         version = checked_id("definition_version", str(definition_version))
         label = f"the workflow {name!r}, version {version} (steps {shape})"
         shared = runtime_among([step.agent for step in every if isinstance(step, AgentStep)], shared)
@@ -106,6 +102,10 @@ def _input_of(brief: Brief) -> Any:
         if text.lstrip().startswith("{"):
             return copied(json.loads(text))
     return text
+
+
+def _digest(value: object, length: int) -> str:
+    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
 
 
 def _shape(step: Step) -> list[Any]:

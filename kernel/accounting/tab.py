@@ -17,6 +17,7 @@ from annalis.kernel.accounting.limits import Cap, Limit
 from annalis.kernel.accounting.meter import Meter
 from annalis.kernel.accounting.pricing import LIST_PRICES, Prices, is_listed, purchase_of
 from annalis.kernel.accounting.treasury import Treasury, holds_key
+from annalis.kernel.arguments import least
 from annalis.kernel.errors import AgentError, BudgetSuspended, describe
 from annalis.kernel.log.chain import Write
 from annalis.kernel.log.reading import head_of
@@ -43,10 +44,11 @@ class Accounting:
     inherited: Sequence[tuple[Cap, int]] = ()
     """The limits of the runs above, each with that run's depth in the tree."""
 
-    def under(self, other: "Accounting", depth: int) -> "Accounting":
+    def under(self, other: "Accounting", depth: int, after_ms: int = 0) -> "Accounting":
         """For work that a run at that depth has passed on. Its limits hold, and its prices unless we have any."""
         return replace(
             self,
+            deadline_ms=least(self.deadline_ms, other.deadline_ms and max(other.deadline_ms - after_ms, 0)),
             prices=self.prices if self.prices.catalog else other.prices,
             inherited=[*other.inherited, *((cap, depth) for cap in other.caps)],
         )

@@ -71,14 +71,12 @@ def dispatch(state: State, run: Run, turn: Turn) -> Decision:
 
 
 def may_go_on(call: Call, turn: Turn) -> bool:
-    """Whether a waiting call is worth starting again. Only the root of a tree is told what happens in its children."""
-    if call.status != "waiting" or call.waiting is None:
+    """Whether a waiting call is worth starting again."""
+    if call.status != "waiting" or (wait := call.waiting) is None:
         return False
-    if call.stirred or call.is_due(turn.now):
+    if call.stirred or call.is_due(turn.now) or any(new.name in wait.signals for new in turn.signals[wait.heard :]):
         return True
-    if turn.role == "child":
-        return call.id not in turn.driven and (call.child is not None or call.waiting.reason == "signal")
-    return call.id not in turn.driven and call.waiting.reason in ("outcome_unknown", *RETRIED, *HELD)
+    return call.id not in turn.driven and wait.reason in ("outcome_unknown", *RETRIED, *HELD)
 
 
 def _advance(state: State, run: Run, call: Call, turn: Turn, may_start: bool) -> Decision | None:
@@ -127,7 +125,8 @@ def _advance(state: State, run: Run, call: Call, turn: Turn, may_start: bool) ->
         return fail("denied", f"Denied: this run is in plan mode, and the effect of {tool.name} is {effect}.")
     if refusal := _refusal(state, run, tool, args, turn):
         return fail("refused", f"Refused: {refusal}")
-    twin = next((old for old in (*state.unresolved, *turn.doubts) if _is_same(old, call, tool, args)), None)
+    doubts = (*state.unresolved, *state.doubts_below(), *turn.doubts)
+    twin = next((old for old in doubts if _is_same(old, call, tool, args)), None)
     if twin and not (twin.repeatable and _is_repeatable(tool, effect)) and twin.status == "uncertain":
         return fail(
             "refused",

@@ -1,12 +1,12 @@
 """`evolve`: how each event changes a session's state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import replace
 from typing import Any, TypeVar, get_args, get_type_hints
 
 from annalis.kernel import events as ev
 from annalis.kernel.compaction.view import View
-from annalis.kernel.core.state import Approval, Call, PublicMessage, Run, Session, State, Transcript
+from annalis.kernel.core.state import HELD, Approval, Call, PublicMessage, Run, Session, State, Transcript
 from annalis.kernel.messages import Block, ChatMessage, TextBlock, ToolCallBlock, text_of
 from annalis.kernel.models import PAUSED
 from annalis.kernel.values import as_text
@@ -146,7 +146,7 @@ def _steered(state: State, event: ev.RunSteered, run: Run) -> None:
     run.last_steer = event.steer_id
     if run.suspended == "question" and not any(call.awaits_answer for call in run.calls):
         for call in run.calls:
-            if call.status == "waiting" and call.waiting and call.waiting.reason == "question" and not call.answer:
+            if call.relays_a_question:
                 call.answer, call.stirred, run.woken = message, True, True
                 return
     if run.unchecked or (state.definition and state.definition.input_guardrails):
@@ -174,9 +174,10 @@ def _admit(state: State, run: Run, *messages: ChatMessage) -> None:
 @_rule
 def _claimed(state: State, event: ev.RunClaimed, run: Run) -> None:
     run.crashes, run.announced = run.crashes + 1 if run.owner else 0, False
+    was_held = run.suspended in HELD
     run.owner, run.epoch, run.suspended, run.woken = event.owner, event.epoch, None, False
     for call in run.calls:
-        call.ruling = None
+        call.ruling, call.stirred = None, call.stirred or was_held  # Its children may be held too.
         if call.status == "uncertain" and call.repeatable:
             call.status = "started"  # As after a crash: the new driver repeats it.
 
@@ -193,23 +194,28 @@ def _ready(state: State, event: ev.RunReady, run: Run) -> None:
 
 
 @_rule
-def _released(state: State, event: ev.RunReleased | ev.RunWoken, run: Run) -> None:
+def _released(state: State, event: ev.RunReleased, run: Run) -> None:
     run.woken = True
     for call in run.calls:
-        call.stirred = call.stirred or getattr(event, "call_id", call.id) == call.id
+        call.stirred = True
+
+
+@_rule
+def _woken(state: State, event: ev.RunWoken, run: Run) -> None:
+    if call := run.call(event.call_id):
+        call.stirred, run.woken = True, run.woken or run.suspended not in HELD
 
 
 @_rule
 def _signalled(state: State, event: ev.RunSignalled, run: Run) -> None:
     run.signals += (event,)
-    for call in run.calls:
-        if call.status == "started" or (call.status == "waiting" and _may_hear(call)):
-            call.stirred = run.woken = True
+    if run.suspended not in HELD and any(call.waiting and event.name in call.waiting.signals for call in run.calls):
+        run.woken = True
 
 
-def _may_hear(call: Call) -> bool:
-    """A child gives only the first of its reasons for waiting."""
-    return call.child is not None or (call.waiting is not None and call.waiting.reason == "signal")
+@_rule
+def _signal_taken(state: State, event: ev.SignalTaken, run: Run) -> None:
+    run.taken = run.taken | {event.call_id: event.index}
 
 
 @_rule
@@ -424,9 +430,35 @@ def _tool_completed(state: State, event: ev.ToolCompleted, run: Run) -> None:
         if event.output is None and event.content is not None:
             call.output = text_of(event.content)
         run.transfer = call.transfer or run.transfer
-        if state.unresolved:
-            state.unresolved = tuple(old for old in state.unresolved if old.idempotency_key != call.idempotency_key)
+        if state.unresolved or state.doubts:
+            _settle(state, {call.idempotency_key})
         _deliver_results(state, run)
+
+
+@_rule
+def _doubted(state: State, event: ev.DoubtsReported, run_id: str) -> None:
+    calls = tuple(
+        Call(
+            ToolCallBlock(id=each.id, name=each.tool, args=each.args or {}),
+            event.child,
+            "uncertain" if each.uncertain else "done",
+            repeatable=each.repeatable,
+            idempotency_key=each.idempotency_key,
+        )
+        for each in event.calls
+    )
+    state.doubts = state.doubts | {event.child: calls}
+    _settle(state, set(event.settled))
+
+
+def _settle(state: State, keys: Set[str | None]) -> None:
+    """The calls with these idempotency keys have been made to their end."""
+
+    def left(calls: tuple[Call, ...]) -> tuple[Call, ...]:
+        return tuple(call for call in calls if call.idempotency_key not in keys)
+
+    state.unresolved = left(state.unresolved)
+    state.doubts = {child: rest for child, calls in state.doubts.items() if (rest := left(calls))}
 
 
 @_rule
@@ -436,9 +468,7 @@ def _tool_failed(state: State, event: ev.ToolFailed, run: Run) -> None:
         call.counts = event.reason not in ("unknown_tool", "invalid_args", "not_started")
         known = any(old.idempotency_key == call.idempotency_key for old in state.unresolved)
         run.call_failed = True
-        if call.child:
-            state.cut_children += (call.child,)
-        elif event.reason == "interrupted" and call.effect != "read" and not known:
+        if event.reason == "interrupted" and call.effect != "read" and not (known or call.child):
             state.unresolved += (call,)  # The same call again must carry the same idempotency key.
         _deliver_results(state, run)
 
@@ -447,7 +477,6 @@ def _tool_failed(state: State, event: ev.ToolFailed, run: Run) -> None:
 def _tool_uncertain(state: State, event: ev.ToolLeftUncertain, run: Run) -> None:
     if call := run.call(event.call_id):
         call.status, call.content, call.is_error = "uncertain", event.message, True
-        state.cut_children += (call.child,) if call.child else ()
 
 
 @_rule

@@ -26,7 +26,6 @@ def inherited(parent: State, forked: ev.SessionForked) -> State:
         said=ended.said,
         view=ended.view,
         unresolved=tuple(_renamed(call, ids.get(call.id, call.id)) for call in ended.unresolved),
-        cut_children=ended.cut_children,
         unreadable=ended.unreadable,
     )
     state = State.of(session)
@@ -35,8 +34,9 @@ def inherited(parent: State, forked: ev.SessionForked) -> State:
 
 
 def _ended(parent: State) -> State:
-    """The parent as if its run had ended at the cut, with a result for every call."""
+    """The parent as if its run had ended at the cut, with a result for every call, and its children's doubts."""
     state = parent.copy()
+    state.unresolved += tuple(state.doubts_below())
     if run := state.active:
         for call in list(run.calls):
             if call.status == "pending":

@@ -146,6 +146,10 @@ class Call(_Copyable):
     def awaits_answer(self) -> bool:
         return self.question is not None and self.status == "pending"
 
+    @property
+    def relays_a_question(self) -> bool:
+        return self.status == "waiting" and bool(self.waiting and self.waiting.reason == "question") and not self.answer
+
     def is_due(self, now: datetime) -> bool:
         if self.status == "waiting" and self.waiting:
             return self.waiting.until is not None and now >= self.waiting.until
@@ -185,6 +189,8 @@ class Run(_Copyable):
     """The agent that it is about to be handed to."""
     children: tuple[str, ...] = ()
     signals: tuple[RunSignalled, ...] = ()
+    taken: dict[str, int] = field(default_factory=dict)
+    """By the call in its tree that got one: the signal's index."""
     produced: Value = None
     last_steer: str | None = None
     call_failed: bool = False
@@ -256,7 +262,8 @@ class Run(_Copyable):
         return self.submitted or self.is_child
 
     def is_due(self, now: datetime) -> bool:
-        return any(call.is_due(now) for call in self.calls)
+        stalled = any(call.status == "uncertain" for call in self.calls)  # Then no call is started.
+        return any(call.is_due(now) and not (stalled and call.status == "waiting") for call in self.calls)
 
     def is_late(self, now: datetime) -> bool:
         return self.deadline is not None and now >= self.deadline and not self.answered
@@ -298,8 +305,8 @@ class Session(_Copyable):
     """Closed calls that may have taken effect all the same."""
     lineage: Lineage | None = None
     """If it is a child run's."""
-    cut_children: tuple[str, ...] = ()
-    """Child runs whose calls ended without their result. They are cancelled, and may have unknown outcomes."""
+    doubts: dict[str, tuple[Call, ...]] = field(default_factory=dict)
+    """Of a root, by child run at any depth: that child's `in_doubt`."""
     erasures: int = 0
     """Whoever began before the latest one may add no content."""
     unreadable: str | None = None
@@ -333,6 +340,14 @@ class State(Session):
     def open_runs(self) -> tuple[Run, ...]:
         """In the order in which they take their turns."""
         return (self.active, *self.queue) if self.active else self.queue
+
+    @property
+    def in_doubt(self) -> tuple[Call, ...]:
+        """Its own calls that may have taken effect, open or closed."""
+        return (*self.unresolved, *(c for c in (self.active.calls if self.active else ()) if c.status == "uncertain"))
+
+    def doubts_below(self, but_for: str = "") -> list[Call]:
+        return [call for child, calls in self.doubts.items() if child != but_for for call in calls]
 
     @property
     def needs_a_person(self) -> bool:

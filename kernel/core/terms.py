@@ -40,6 +40,8 @@ class Plan:
     """With its strategy chosen."""
     gated: Mapping[str, list[str] | None] = field(default_factory=dict)
     """The tools whose every call needs approval, each with the decisions that are allowed, if not all."""
+    gates_all: bool = False
+    """So do those of any agent that it hands a run to, unless they opt out."""
     expires_after: timedelta | None = None
     managers: Sequence[ConversationManager] = ()
     program: Program | None = None
@@ -49,6 +51,15 @@ class Plan:
     @property
     def answer_tool(self) -> str | None:
         return self.response_format.name if self.response_format and self.response_format.strategy == "tool" else None
+
+
+def all_gates(*each: Mapping[str, list[str] | None]) -> dict[str, list[str] | None]:
+    """A tool that several gate allows only the decisions that all of them do."""
+    gated: dict[str, list[str] | None] = {}
+    for name, allowed in (item for gates in each for item in gates.items()):
+        earlier = gated.get(name)
+        gated[name] = earlier if allowed is None else [kind for kind in allowed if earlier is None or kind in earlier]
+    return gated
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +113,9 @@ class Turn:
     flows: dict[str, Flow] = field(default_factory=dict)
     """By run: how far its program has come. It only saves running that again from its start."""
     doubts: Sequence[Call] = ()
-    """Calls with an unknown outcome elsewhere in this run's tree."""
+    """Of a child run: the calls in doubt elsewhere in its tree."""
+    signals: Sequence[ev.RunSignalled] = ()
+    """Those of the tree's root."""
     failures: Mapping[str, ev.RunFailed | ev.RunPaused] = field(default_factory=dict)
     """By run: an effect's error that ends or suspends it."""
     budgeted: bool = False

@@ -4,6 +4,8 @@ An open run is in one of three conditions. *Attended*: its owner is alive. *Cras
 *Parked*: it has no owner, because it waits for a person or a worker, or behind a run that does.
 """
 
+from datetime import timedelta
+
 from annalis.kernel import events as ev
 from annalis.kernel.core.admission import ABANDONED, cancel, check_user, clear_the_way, is_abandoned, is_attended
 from annalis.kernel.core.calls import may_go_on
@@ -16,6 +18,7 @@ from annalis.kernel.log.record import Prepared
 MOST_CRASHES = 3
 """In a row, with no progress between them. After that, no worker takes the run."""
 
+_FIRST_CLAIM = timedelta(seconds=2)
 _ENDED = Decision(then=Pause.ENDED)
 
 
@@ -56,14 +59,17 @@ def take_turn(state: State, turn: Turn) -> Decision:
     stuck, foreign = _is_stuck(front, turn), front.agent != turn.name
     if foreign and front.submitted and not (front.suspended in FOR_A_PERSON and not front.woken):
         return Decision(then=Pause.WAITING)  # For a worker that has that agent.
+    if front is not mine and not foreign and _is_slept_with(front, turn):
+        return Decision(then=Pause.WAITING)
     if stuck or foreign:
         parked = [ev.RunPaused(reason="queued")] if mine.owner == turn.owner else []
         return Decision(mine.id, parked, Pause.SUSPENDED)
     if front is state.active:
         if not ending_of(front, turn):
             _check_program(state, turn.plan)
-        if worker and front.owner and front.crashes + 1 >= MOST_CRASHES:
-            return Decision(front.id, [*retire_attempts(state, front, False), ev.RunPaused(reason="crash_loop")])
+        if turn.role in ("worker", "child") and _keeps_crashing(front):
+            held = [*retire_attempts(state, front, False), ev.RunPaused(reason="crash_loop")]
+            return Decision(front.id, held, Pause.SUSPENDED)
         return Decision(front.id, _claim(state, turn, front.epoch))
     if ending := ending_of(front, turn):
         return Decision(front.id, [ending])
@@ -120,6 +126,17 @@ def _is_stuck(run: Run, turn: Turn) -> bool:
     repeatable = any(call.status == "uncertain" and call.repeatable for call in run.calls)
     own_try = untried and run.id == turn.run_id and (repeatable or any(may_go_on(call, turn) for call in run.calls))
     return not (run.is_due(turn.now) or own_try)
+
+
+def _is_slept_with(run: Run, turn: Turn) -> bool:
+    """Whether its own caller, who has its `deps`, may still be there to go on after its sleep."""
+    return run.suspended == "timer" and not run.woken and run.until is not None and turn.now < run.until + _FIRST_CLAIM
+
+
+def _keeps_crashing(run: Run) -> bool:
+    """While a child is at work, only that child's own count tells whether there is progress."""
+    delegates = any(call.child and call.status == "started" for call in run.calls)
+    return run.owner is not None and run.crashes + 1 >= MOST_CRASHES and not delegates
 
 
 def _check_program(state: State, plan: Plan) -> None:

@@ -14,10 +14,11 @@ from annalis.kernel.accounting.tab import Accounting, Payer, Tab
 from annalis.kernel.accounting.treasury import Treasury
 from annalis.kernel.agent_state import AgentState
 from annalis.kernel.ambient import SCOPE
-from annalis.kernel.core.state import Call, Run, State
-from annalis.kernel.core.terms import Plan
+from annalis.kernel.arguments import least
+from annalis.kernel.core.state import Run, State
+from annalis.kernel.core.terms import Plan, all_gates
 from annalis.kernel.errors import AgentError, ErrorCode, PendingCall, describe
-from annalis.kernel.events import EventData, RunSignalled
+from annalis.kernel.events import EventData
 from annalis.kernel.guardrails import Guardrails
 from annalis.kernel.ids import Stream
 from annalis.kernel.log.chain import Write
@@ -52,16 +53,29 @@ class Blueprint:
     """The name that its runs are under, if it only takes the first turn for a team."""
 
     def handing_to(self, name: str) -> "Blueprint":
-        """The other agent, bound by this one's policies and limits too."""
+        """The other agent, bound by this one's policies, approvals and limits too."""
         if name not in self.targets:
             message = f"The run was handed to {name!r}, which is no longer a target of {self.plan.name!r}."
             raise AgentError(ErrorCode.DEFINITION_CHANGED, f"{message} Put that back, or cancel the run.")
         target = self.targets[name]()
-        policies, own = [*self.policies, *target.policies], target.accounting
-        definition = target.plan.definition.model_copy(update={"policies": [policy.name for policy in policies]})
+        policies, own, mine, plan = [*self.policies, *target.policies], target.accounting, self.plan, target.plan
+        covered = (each for each, tool in plan.tools.items() if mine.gates_all and tool.requires_approval is not False)
+        gated = all_gates(dict.fromkeys(covered), mine.gated, plan.gated)
+        recorded = {
+            "policies": [policy.name for policy in policies],
+            "rules": {each: tool.rules(each in gated) for each, tool in plan.tools.items()},
+        }
         return replace(
             target,
-            plan=replace(target.plan, definition=definition, max_handoffs=self.plan.max_handoffs),
+            plan=replace(
+                plan,
+                definition=plan.definition.model_copy(update=recorded),
+                gated=gated,
+                gates_all=mine.gates_all or plan.gates_all,
+                expires_after=least(mine.expires_after, plan.expires_after),
+                max_tool_calls=least(mine.max_tool_calls, plan.max_tool_calls),
+                max_handoffs=mine.max_handoffs,
+            ),
             policies=policies,
             accounting=replace(
                 own.under(self.accounting, 0),
@@ -84,9 +98,6 @@ class Caller:
     policies: Sequence[ExecutionPolicy] = ()
     """Those of the runs that it is called from."""
     since: float = field(default_factory=time.monotonic)
-    doubts: Sequence[Call] = ()
-    signals: Sequence[RunSignalled] = ()
-    """These two are a child run's, from the rest of its tree."""
 
 
 class Recorder(Protocol):

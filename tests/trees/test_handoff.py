@@ -1,7 +1,10 @@
+import asyncio
+
 import pytest
 
 from annalis import (
     Agent,
+    ApprovalOptions,
     ExecutionPolicy,
     Handoff,
     HandoffTarget,
@@ -146,3 +149,33 @@ def test_targets_that_cannot_be():
     for targets in ([], [one, one], [one, Agent(name="one", model=Model())], ["one"], [HandoffTarget(lambda: one)]):
         with pytest.raises(InvalidInput):
             Handoff(targets)
+
+
+@pytest.mark.parametrize("policy", ["all", ["pay"]])
+async def test_the_first_agents_approval_rules_hold(runtime, policy):
+    pay = recording("pay", effects := [])
+    target = Agent(name="b", model=Model("unused", call("pay"), "done"), tools=[pay])
+    front = Agent(
+        model=Model(call("transfer_to_agent", agent="b")),
+        tools=[pay],
+        handoff=Handoff([target]),
+        approval=ApprovalOptions(policy=policy, on_approval=lambda asked: asked.tool != "pay"),
+        runtime=runtime,
+    )
+    assert (await front.run("go")).final_agent == "b"
+    assert effects == []
+
+
+@pytest.mark.parametrize("limit", [{"max_tool_calls": 3}, {"budgets": TokenBudgets(deadline_ms=200)}])
+async def test_the_first_agents_limits_of_calls_and_time_hold(runtime, limit):
+    async def slowly(asked):
+        await asyncio.sleep(0.05)
+        return call("pay")
+
+    target = Agent(name="b", model=Model(slowly), tools=[recording("pay", effects := [])], max_steps=50)
+    front = Agent(
+        model=Model(call("transfer_to_agent", agent="b")), handoff=Handoff([target]), runtime=runtime, **limit
+    )
+    with fails("BUDGET_EXCEEDED"):
+        await front.run("go")
+    assert len(effects) <= 4

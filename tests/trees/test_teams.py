@@ -3,7 +3,17 @@ from decimal import Decimal
 
 import pytest
 
-from annalis import Agent, HitlInterrupt, InvalidInput, MediaBlock, Team, TextBlock, TokenBudgets, collect_stream
+from annalis import (
+    Agent,
+    Handoff,
+    HitlInterrupt,
+    InvalidInput,
+    MediaBlock,
+    Team,
+    TextBlock,
+    TokenBudgets,
+    collect_stream,
+)
 from tests.audit.logs import PRICES
 from tests.stage import Model, call, fails, recording
 from tests.trees.cast import last_input, leader, relay
@@ -114,3 +124,10 @@ async def test_members_approvals_are_all_shown_and_decided_in_any_order(runtime)
 def test_members_that_cannot_be(members):
     with pytest.raises(InvalidInput):
         Team("t", members, model=Model())
+
+
+async def test_a_member_keeps_its_own_handoff_targets(runtime):
+    outsider = Agent(name="outsider", model=Model("from outside"))
+    first = Agent(name="a", model=Model(call("transfer_to_agent", agent="outsider")), handoff=Handoff([outsider]))
+    team = Team("t", [first, Agent(name="b", model=Model())], mode="handoff", runtime=runtime)
+    assert (await team.run("go")).text == "from outside"

@@ -1,0 +1,117 @@
+"""A call whose outcome is unknown anywhere in a tree is not made again anywhere in it."""
+
+import asyncio
+
+import pytest
+
+from annalis import (
+    Agent,
+    FunctionStep,
+    OutcomeUnknown,
+    ParallelStep,
+    SleepStep,
+    ToolContext,
+    ToolUncertain,
+    Workflow,
+    tool,
+)
+from tests.stage import Gate, Model, call, fails
+from tests.trees.cast import relay
+
+
+def paying(paid, hangs=False, **options):
+    """Only its first call is left unknown."""
+
+    async def pay(ctx: ToolContext) -> str:
+        paid.append(ctx.idempotency_key)
+        if len(paid) == 1:
+            await asyncio.sleep(60 * hangs)
+            raise ToolUncertain("no answer")
+        return "paid"
+
+    return tool(pay, effect="external", **options)
+
+
+def in_turn(name, tools, **options):
+    """It calls each tool once, and answers with the last result."""
+    calls = [call(each.name, **({"input": "go"} if each.kind == "child" else {})) for each in tools]
+    model = Model(*calls, lambda asked: asked.messages[-1].text)
+    return Agent(name=name, model=model, tools=list({each.name: each for each in tools}.values()), **options)
+
+
+async def test_a_parent_does_not_repeat_it_until_it_is_reconciled(runtime):
+    pay = paying(paid := [], hangs=True)
+    root = in_turn("root", [relay("c", pay).as_tool(timeout=0.3), pay], runtime=runtime)
+    assert (await root.run("go")).text.startswith("Refused")
+    assert len(paid) == 1
+
+    [unknown] = await runtime.runs.list_uncertain()
+    await runtime.runs.reconcile(unknown.id, "failed")
+    assert (await root.run("again")).text == "paid"
+
+
+async def test_it_outlives_a_parent_that_completed(runtime):
+    middle = in_turn("b", [relay("c", paying(paid := [], hangs=True)).as_tool(timeout=0.3)]).as_tool()
+    assert "Refused" in (await in_turn("root", [middle, middle], runtime=runtime).run("go")).text
+    assert len(paid) == 1
+
+
+async def test_a_fork_does_not_repeat_it(runtime):
+    root = relay("root", relay("c", paying(paid := [])), runtime=runtime)
+    with pytest.raises(OutcomeUnknown):
+        await root.run("go", session_id="s")
+    fork = await runtime.sessions.fork("s")
+    assert "Refused" in (await root.run("again", session_id=fork)).text
+    assert len(paid) == 1
+
+
+async def test_a_sibling_under_way_does_not_repeat_it(runtime):
+    pay, gate = paying(paid := []), Gate(call("pay"))
+    late = Agent(name="late", model=Model(gate, "done"), tools=[pay])
+    model = Model([call("c", input="go"), call("late", input="go")], "done")
+    root = Agent(model=model, tools=[relay("c", pay).as_tool(), late.as_tool()], max_parallel_tools=2, runtime=runtime)
+    running = asyncio.create_task(root.run("go"))
+    while not await runtime.runs.list_uncertain():
+        await asyncio.sleep(0.01)
+    gate.opened.set()
+    with pytest.raises(OutcomeUnknown):
+        await running
+    assert len(paid) == 1
+
+
+async def test_another_child_repeats_an_idempotent_call_under_its_key_once(runtime):
+    child = relay("c", paying(paid := [], hangs=True, idempotent=True)).as_tool(timeout=0.3)
+    await in_turn("root", [child, child, child], runtime=runtime).run("go")
+    assert paid[0] == paid[1] != paid[2]
+
+
+async def test_a_step_of_a_run_with_other_input_is_another_call(runtime):
+    paid = []
+
+    def pay(state):
+        paid.append(state["input"])
+        if state["input"] == "order 1":
+            raise ToolUncertain("no answer")
+
+    flow = Workflow("w", [FunctionStep("pay", pay, effect="external")], runtime=runtime)
+    with pytest.raises(OutcomeUnknown):
+        await flow.run("order 1")
+    await flow.run("order 2")
+    with fails("STEP_FAILED", "Refused"):
+        await flow.run("order 1")
+    assert paid == ["order 1", "order 2"]
+
+
+async def test_a_sleep_that_is_over_waits_behind_it(runtime):
+    def pay():
+        raise ToolUncertain("no answer")
+
+    steps = [SleepStep("nap", 0.2), FunctionStep("pay", pay, effect="external")]
+    flow = Workflow("w", [ParallelStep("both", steps)], runtime=runtime)
+    with pytest.raises(OutcomeUnknown):
+        await flow.run("go")
+    await asyncio.sleep(0.25)
+    with pytest.raises(OutcomeUnknown) as unknown:
+        await flow.resume()
+    await runtime.runs.reconcile(unknown.value.calls[0].id, "done")
+    assert [step.status for step in (await flow.resume()).steps] == ["done"] * 3
