@@ -1,6 +1,7 @@
 """`runtime.jobs`: finding jobs, waiting for them and giving them their results, from any process."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -18,11 +19,23 @@ from annalis.kernel.journal import Draft
 from annalis.kernel.signals import Signal
 from annalis.wiring import Wiring
 
-AGENTS_REDACTORS: WeakKeyDictionary[Wiring, dict[tuple[str, str], Sequence[Redactor]]] = WeakKeyDictionary()
-"""By tenant and name, the result redactors of each agent that has started a job on a runtime."""
+_REDACTORS: WeakKeyDictionary[Wiring, OrderedDict[tuple[str, str], Sequence[Redactor]]] = WeakKeyDictionary()
+"""The result redactors of each agent that has started a job on a runtime, by tenant and name, and by job."""
+
+_MOST_REMEMBERED = 10_000
 
 _LOOK_SECONDS = 1
 """Leases and time limits run out without any event."""
+
+
+def remember_redactors(parts: Wiring, tenant_id: str, agent: str, handle: str, redactors: Sequence[Redactor]) -> None:
+    """By the job too, because agents may share a name, as all do that have the default one."""
+    known = _REDACTORS.setdefault(parts, OrderedDict())
+    for key in (tenant_id, handle), (tenant_id, agent):
+        known.pop(key, None)
+        known[key] = redactors
+    while len(known) > _MOST_REMEMBERED:
+        known.popitem(last=False)
 
 
 class Jobs:
@@ -78,7 +91,8 @@ class Jobs:
         )
 
     async def _settle(self, job: JobInfo, event: ev.JobCompleted | ev.JobFailed, actor: str | None) -> None:
-        parts, agents = await self._parts(), AGENTS_REDACTORS.get(self._parts, {}).get((job.tenant_id, job.agent), ())
+        parts, known = await self._parts(), _REDACTORS.get(self._parts, OrderedDict())
+        agents = known.get((job.tenant_id, job.id), known.get((job.tenant_id, job.agent), ()))
         events = storable(event, [*agents, *self._parts.redactors])
 
         def add(now: JobInfo, draft: Draft) -> None:

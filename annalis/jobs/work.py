@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from pydantic import BaseModel
 
-from annalis.jobs.desk import AGENTS_REDACTORS
+from annalis.jobs.desk import remember_redactors
 from annalis.jobs.records import OPEN, JobInfo, amend, find, select
 from annalis.jobs.results import completion, storable
 from annalis.kernel import events as ev
@@ -63,9 +63,9 @@ async def start(tool: Tool, args: BaseModel, ctx: ToolContext) -> str:
     """Record the job, set it going, and return its handle. `tool` is the work itself."""
     scope, wiring = surroundings()
     parts, redactors = await wiring(), scope.agent.chain.result_redactors
-    AGENTS_REDACTORS.setdefault(wiring, {})[ctx.tenant_id, ctx.agent_name] = redactors
     # A repeated call finds its job again. A fork may repeat its parent's call, and must not find that one's.
     handle = "job_" + sha256(f"{scope.stream.key} {ctx.idempotency_key}".encode()).hexdigest()[:20]
+    remember_redactors(wiring, ctx.tenant_id, ctx.agent_name, handle, redactors)
     ctx = JobContext(**{each.name: getattr(ctx, each.name) for each in fields(ctx)}, handle=handle)
     await asyncio.shield(
         asyncio.wrap_future(parts.background.submit(_Job(wiring, parts, scope, tool, args, ctx).begin()))

@@ -263,6 +263,14 @@ async def test_results_are_redacted(store_url, elsewhere):
         assert (told := (await poll(agent, far))["result"]).startswith("***") and "ann@" not in told
 
 
+async def test_a_namesake_does_not_take_a_job_s_redactors_away(runtime):
+    guarded = await begin(agent_of(runtime, middleware=[pii_redact("email", apply_to_tool_results=True)]))
+    plain = await begin(agent_of(runtime), "t")
+    await runtime.jobs.complete(guarded, "ann@example.com")
+    await runtime.jobs.complete(plain, "bob@example.com")
+    assert "ann@" not in (log := await dump(runtime)) and "bob@" in log
+
+
 class SimpleResult(BaseModel):
     text: str
 
