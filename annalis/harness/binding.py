@@ -10,10 +10,11 @@ from weakref import WeakKeyDictionary
 from annalis.agent import Agent
 from annalis.children import Errand, child_tool
 from annalis.harness.definition import RESERVED
+from annalis.harness.exemption import SparingChain, is_planned, running, sparing
 from annalis.harness.rules import CompletionPolicy, ContextPolicy, Grants, HarnessBudgets, judge
 from annalis.harness.tally import Tally
 from annalis.kernel.callables import resolved
-from annalis.kernel.effects.scope import Blueprint, Scope, current_scope
+from annalis.kernel.effects.scope import Blueprint
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.hooks import HookContext, ModelRequest, ToolCallRef
 from annalis.kernel.messages import checked_messages
@@ -49,11 +50,11 @@ class Binding:
     def bind(self, agent: Blueprint, answers: bool = False) -> Blueprint:
         """With `answers`, it has the root run, and so has any agent that it hands that to."""
         plan, own = agent.plan, agent.chain
-        steps = plan.program and not (answers and self.dispatches)
+        steps, granted = plan.program and not (answers and self.dispatches), self.grants.among(plan.tools.values())
         tools = {
             name: self._bind_child(tool) if tool.kind == "child" else tool
             for name, tool in plan.tools.items()
-            if steps or self.grants.allows_tool(name) or (plan.program and name.startswith(RESERVED))
+            if steps or name in granted or (plan.program and name.startswith(RESERVED))
         }
         counts_calls = self.budgets.max_tool_calls is not None or (plan.program and self._counts_steps)
         judges = answers and self.completion_policy and not plan.program
@@ -69,7 +70,9 @@ class Binding:
             before_model=self._shape if self._shapes_requests else None,
             wrap_model=self._send if self.grants.model_roles is not None and own.members("wrap_model") else None,
         )
-        chain, fallbacks = Chain([outer, *own.middleware, inner]), [*filter(self._allows_model, agent.fallbacks)]
+        has_own_calls = answers and plan.program
+        chain = (SparingChain if has_own_calls else Chain)([outer, *own.middleware, inner])
+        fallbacks = [*filter(self._allows_model, agent.fallbacks)]
         definition = plan.definition.model_copy(
             update={
                 "tools": [wire for wire in plan.definition.tools or () if wire.name in (*tools, plan.answer_tool)],
@@ -82,6 +85,7 @@ class Binding:
             agent,
             plan=replace(plan, tools=tools, definition=definition, shapes_requests=chain.shapes_requests),
             chain=chain,
+            policies=[*map(sparing, agent.policies)] if has_own_calls else agent.policies,
             fallbacks=fallbacks,
             targets={name: partial(self._bind_late, target, answers) for name, target in agent.targets.items()},
         )
@@ -97,7 +101,7 @@ class Binding:
         """They pass on to every run that is started from this one, also by a tool's own code."""
 
         def decide(call: ToolCallRef, ctx: HookContext) -> PolicyDecision:
-            if self.grants.allows_tool(call.name) or is_planned(call):
+            if is_planned(call) or call.name in self.grants.among(running().agent.plan.tools.values()):
                 return PolicyDecision("allow")
             return PolicyDecision("deny", f"{call.name} is not granted.")
 
@@ -131,13 +135,13 @@ class Binding:
         return self.grants.model_roles is None or any(model.id == each.id for each in self.roles.values())
 
     async def _shape(self, request: ModelRequest, ctx: HookContext) -> None:
-        self.check(_scope().agent, request.model)
+        self.check(running().agent, request.model)
         if self.context_policy:
             messages = await resolved(self.context_policy(request.messages, ctx))
             request.messages = request.messages if messages is None else checked_messages(messages)
 
     async def _send(self, request: ModelRequest, send: Callable[[ModelRequest], Awaitable[Any]], _: object) -> Any:
-        self.check(_scope().agent, request.model)
+        self.check(running().agent, request.model)
         return await send(request)
 
     async def _count_step(self, request: ModelRequest, ctx: HookContext) -> None:
@@ -148,7 +152,7 @@ class Binding:
         return await run()
 
     async def _draw(self, mark: object) -> None:
-        scope = _scope()
+        scope = running()
         root = scope.state.lineage.runs[0] if scope.state.lineage else scope.run.id
         for name, count in (await self._tally(scope.stream.tenant, root).at(mark))._asdict().items():
             if (most := getattr(self.budgets, f"max_{name}")) is not None and count > most:
@@ -162,12 +166,3 @@ class Binding:
         is_answer = not reply.tool_calls and reply.finish_reason != PAUSED
         if is_answer and (feedback := await judge(policy, reply.text, ctx, can_revise=ctx.steps_left > 0)):
             ctx.revise(feedback)
-
-
-def is_planned(call: ToolCallRef) -> bool:
-    """Whether a program asked for it, and not a model."""
-    return (asked := _scope().run.call(call.id)) is not None and asked.key is not None
-
-
-def _scope() -> Scope:
-    return cast(Scope, current_scope.get())

@@ -70,7 +70,7 @@ class HarnessDriver:
         chain = Chain(definition.middleware())
         for redactor in (*chain.input_redactors, *chain.output_redactors):
             raise InvalidInput(f"{redactor.name!r} redacts input or output, which it cannot do for a custom driver.")
-        wires = {tool.name: tool.wire for tool in tools if binding.grants.allows_tool(tool.name)}
+        wires = {name: tool.wire for name, tool in binding.grants.among(tools).items()}
 
         def program(brief: Brief) -> Steps:
             answer = yield from steps_of(function, ExecutionServices(brief, wires, list(binding.roles)))

@@ -5,13 +5,14 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from annalis.harness.rules import STOPPED
 from annalis.harness.service_tools import STEER
 from annalis.kernel.arguments import chosen
 from annalis.kernel.core.state import State
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput, RunSuspended
+from annalis.kernel.events import RunInput, RunMode
 from annalis.kernel.ids import Stream
 from annalis.kernel.log.reading import Event
 from annalis.kernel.messages import Input
@@ -98,14 +99,22 @@ class HarnessHandle:
     async def send(self, input: Input, mode: SendMode = "steer") -> "HarnessHandle":
         """Steer this run, or queue another behind it. It returns the handle of the run that has the input."""
         if chosen("mode", mode, SendMode) == "follow_up":
-            return await self._harness._submit(input, self._stream, self._options, {"on_busy": "queue"})
+            submission = {"on_busy": "queue", "run_mode": await self._mode()}
+            return await self._harness._submit(input, self._stream, self._options, submission)
         if not self._harness._driver.function:
             await self._steer(input)
         elif isinstance(input, str):
-            await self._runtime.runs.signal(self.run_id, STEER, input, tenant_id=self.tenant_id)
+            text = await self._harness._redacted(input, self._stream)
+            await self._runtime.runs.signal(self.run_id, STEER, text, tenant_id=self.tenant_id)
         else:
             raise InvalidInput("A custom driver is steered with text only.")
         return self
+
+    async def _mode(self) -> RunMode:
+        first = (await self._runtime.runs.get(self.run_id, tenant_id=self.tenant_id)).position
+        read = self._runtime.events(self.session_id, run_id=self.run_id, after=first - 1, tenant_id=self.tenant_id)
+        async with aclosing(read):
+            return cast(RunInput, (await anext(read)).data).mode
 
     async def _steer(self, input: Input) -> None:
         await self._harness._resources.open()

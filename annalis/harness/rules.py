@@ -1,14 +1,16 @@
 """What a host allows a harness's runs, and when it takes their answer."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from annalis.jobs.tools import AsyncTool, polling_tool
 from annalis.kernel.arguments import chosen, counted, names_of
 from annalis.kernel.callables import resolved
 from annalis.kernel.errors import AgentError, InvalidInput
 from annalis.kernel.hooks import HookContext
 from annalis.kernel.messages import ChatMessage
+from annalis.kernel.tools import Tool
 
 STOPPED = "HARNESS_STOPPED"
 """The code of a run that its completion policy ended."""
@@ -30,8 +32,11 @@ class Grants:
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, frozenset(names_of(name, given)))
 
-    def allows_tool(self, name: str) -> bool:
-        return self.tool_ids is None or name in self.tool_ids
+    def among(self, tools: Iterable[Tool]) -> dict[str, Tool]:
+        """Those that are granted, by name. A long-running tool brings the one that polls it."""
+        granted = [tool for tool in tools if self.tool_ids is None or tool.name in self.tool_ids]
+        polling = [polling_tool()] if any(isinstance(tool, AsyncTool) for tool in granted) else []
+        return {tool.name: tool for tool in (*granted, *polling)}
 
 
 @dataclass(frozen=True, slots=True)

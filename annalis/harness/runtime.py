@@ -5,12 +5,12 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from annalis.agent import Agent
 from annalis.cost_options import TokenBudgets
-from annalis.harness.binding import Binding, is_planned
-from annalis.harness.definition import RESERVED, HarnessDefinition, check_list
+from annalis.harness.binding import Binding
+from annalis.harness.definition import HarnessDefinition, check_list
 from annalis.harness.drivers import HarnessDriver
 from annalis.harness.handle import HarnessHandle, HarnessOutcome, HarnessSessionConflict, state_of
 from annalis.harness.resources import Resources
@@ -20,7 +20,6 @@ from annalis.kernel.callables import resolved
 from annalis.kernel.core.admission import check_user
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.events import RunMode
-from annalis.kernel.hooks import HookContext, ToolCallRef
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, checked_id, mint
 from annalis.kernel.messages import Input, MessageContent, checked_content
 from annalis.kernel.policy import ExecutionPolicy
@@ -67,7 +66,7 @@ class HarnessRuntime:
         binding = Binding(
             self.runtime, grants, budgets, roles, context_policy, completion_policy, bool(driver.function)
         )
-        self.agent = self._compile(binding, [*binding.policies(), *map(_sparing, _listed(execution_policy))])
+        self.agent = self._compile(binding, [*binding.policies(), *_listed(execution_policy)])
         """What it all comes down to. Give this to a `Worker` or a server."""
 
     async def start(
@@ -84,6 +83,8 @@ class HarnessRuntime:
     ) -> HarnessHandle:
         """Store a run, and drive it in the background. With the same `run_id`, it is the same run."""
         found = run_id is not None and await self.runtime.runs._find(checked_id("run_id", run_id), tenant_id)
+        if found:
+            await self.get(found[1], tenant_id=tenant_id, user_id=user_id)  # It may be another agent's.
         if session_id is None:
             session_id = found[0] if found else mint("ses")
         submission = {"run_id": run_id, "run_mode": run_mode, "deadline": deadline, "on_busy": "reject"}
@@ -145,12 +146,21 @@ class HarnessRuntime:
         bound = binding.bind(agent._blueprint, answers=True)
         binding.check(bound)
         caps = [*bound.accounting.caps, *TokenBudgets(max_tokens=binding.budgets.max_tokens).budget().caps()]
-        agent._made = replace(bound, accounting=replace(bound.accounting, caps=caps))
+        # A blueprint's deps are asked for by a child, by a handoff's target, and by a handoff team's first member.
+        as_part = bound.deps if bound.alias else self._refuse_as_part
+        agent._made = replace(bound, accounting=replace(bound.accounting, caps=caps), deps=as_part)
+        vars(agent).update(as_tool=self._refuse_as_part, _remade=self._refuse_as_part)
         agent.options = replace(agent.options, deps=deps, register=options.register or bool(borrowed))
         enrol(agent)  # Only now that it is bound.
         if borrowed:
             borrowed._is_part = True  # Or a server that discovers agents would offer it without the rules.
         return agent
+
+    def _refuse_as_part(self, *_: object, **__: object) -> NoReturn:
+        raise InvalidInput(
+            f"The harness {self.definition.name!r} can be neither copied nor part of another agent: its rules hold "
+            "only for runs that it leads. Put the others inside it, or start it from a tool."
+        )
 
     async def _submit(
         self, input: Input, stream: Stream, options: ResumeOptions, submission: dict[str, Any], again: bool = False
@@ -189,14 +199,3 @@ def _listed(policies: Policies) -> list[ExecutionPolicy]:
     listed = [policies] if isinstance(policies, ExecutionPolicy) else policies or []
     check_list("execution_policy", listed, ExecutionPolicy)
     return list(listed)
-
-
-def _sparing(policy: ExecutionPolicy) -> ExecutionPolicy:
-    """The host's policy is about its tools, and not about the calls that the harness makes for itself."""
-    if (decide := policy.decide) is None:
-        return policy
-
-    def spare(call: ToolCallRef, ctx: HookContext) -> Any:
-        return "allow" if call.name.startswith(RESERVED) and is_planned(call) else decide(call, ctx)
-
-    return replace(policy, decide=spare)

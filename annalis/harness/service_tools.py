@@ -31,7 +31,7 @@ def _own(name: str, execute: Callable[[Any, ToolContext], Any], asks_user: bool 
 
 
 def service_tools(roles: Mapping[str, ModelProvider], instructions: str | None) -> list[Tool]:
-    async def model(given: Any, ctx: ToolContext) -> str:
+    async def model(given: Any, ctx: ToolContext) -> dict[str, Any]:
         (role, messages, wires), (scope, _) = given, running_call(ctx)
         if instructions and not (messages and messages[0].role == "system"):
             messages = [ChatMessage(role="system", content=instructions), *messages]
@@ -43,7 +43,8 @@ def service_tools(roles: Mapping[str, ModelProvider], instructions: str | None) 
             )
 
         request = ModelRequest(messages[:], wires[:], roles[role])
-        return (await scope.agent.chain.call_model(request, send, hook_context(scope))).message().model_dump_json()
+        reply = await scope.agent.chain.call_model(request, send, hook_context(scope))
+        return reply.message().model_dump(mode="json")  # Not as text, whose escapes a result redactor could cut.
 
     return [
         _own(names.MODEL, model),

@@ -3,6 +3,7 @@
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
 from contextlib import suppress
+from hashlib import sha256
 from typing import Any
 
 from annalis.harness.definition import MAIN_ROLE, RESERVED
@@ -46,7 +47,12 @@ class ExecutionServices:
             raise AgentError(ErrorCode.POLICY_DENIED, message)
         messages = [ChatMessage(role="user", content=prompt)] if isinstance(prompt, str) else checked_messages(prompt)
         wires = [self._wire(name) for name in names_of("tools", tools)]
-        return ChatMessage.model_validate_json(await self._call(MODEL, {"role": role}, (role, messages, wires)))
+        # The digest tells a replay that the request has changed. Ids are left out, since they are not sent.
+        request = as_text(
+            [[each.model_dump(mode="json", exclude={"id"}) for each in messages], sorted(wire.name for wire in wires)]
+        )
+        args = {"role": role, "request": sha256(request.encode(errors="replace")).hexdigest()[:16]}
+        return ChatMessage.model_validate_json(as_text(await self._call(MODEL, args, (role, messages, wires))))
 
     async def dispatch(self, tool: str, args: Mapping[str, Any] | None = None) -> Any:
         """A tool's output, by way of policies and approval. It raises `AgentError` if the call fails or is denied."""

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import re
 
 import pytest
 
@@ -12,13 +13,17 @@ from annalis import (
     Grants,
     HarnessBudgets,
     HitlInterrupt,
+    Middleware,
     OutcomeUnknown,
     Runtime,
     custom_driver,
 )
+from annalis.middleware.cache import tool_cache
+from annalis.testing import check_replay
 from tests.harness.rig import harness, outcome_of
 from tests.stage import Gate, Model, call, crashing, events, fails, recording
 from tests.trees.cast import relay
+from tests.trees.test_jobs import dump, job_tool
 
 
 async def test_a_driver_makes_its_own_tool_loop_with_context_history_and_state(runtime):
@@ -104,6 +109,72 @@ async def test_it_reads_what_is_sent_to_it_once(runtime):
     await handle.send("faster")
     gate.opened.set()
     assert (await handle.result()).result.structured_response == [["faster"], []]
+
+
+async def test_what_is_sent_to_it_is_redacted(store_url):
+    async def drive(services):
+        return [await services.ask("Ready?"), *await services.messages()]
+
+    async with Runtime(store_url, redact=lambda text: text.replace("hush", "***")) as runtime:
+        handle = await harness(runtime, drive).start("x")
+        await handle.result()
+        await handle.send("hush 1")
+        await handle.reply("hush 2")
+        assert (await handle.result()).result.structured_response == ["*** 2", "*** 1"]
+        assert "hush" not in await dump(runtime)
+
+
+async def test_tool_middleware_and_policies_see_only_what_it_dispatches(runtime):
+    async def drive(services):
+        await services.dispatch("look")
+        return [(await services.model("x")).text, (await services.model("x")).text, await services.observe(lambda: 3)]
+
+    seen, numbers = set(), itertools.count()
+
+    def note(call, *_):
+        seen.add(call.name)
+
+    policy = ExecutionPolicy(lambda call, _: note(call) or "allow", resolve_effect=note)
+    watch = Middleware("watch", before_tool=note, after_tool=note, execution_policy=policy)
+    ability = Ability("a", tools=[recording("look", [])], middleware=[tool_cache(), watch])
+    outcome = await outcome_of(harness(runtime, drive, ability, model=Model(lambda _: str(next(numbers)))))
+    assert (outcome.result.structured_response, seen) == (["0", "1", 3], {"look"})
+
+
+async def test_a_result_redactor_leaves_a_reply_readable(runtime):
+    async def drive(services):
+        return (await services.model("x")).text
+
+    mask = Middleware("mask", redact_result=lambda text: re.sub(r"\w+@\w+", "[mail]", text))
+    desk = harness(runtime, drive, Ability("a", middleware=[mask]), model=Model("To:\nann@home"))
+    assert (await outcome_of(desk)).text == "To:\n[mail]"
+
+
+async def test_a_replay_passes_with_the_same_prompts_and_finds_a_changed_one(runtime, elsewhere):
+    def desk(on, task):
+        async def drive(services):
+            found = await services.observe(lambda: {"b": (1, 2.0), "a": None})
+            first = await services.model(f"{task} {found}")
+            await services.ask("Go on?")
+            return (await services.model([*services.history(), services.input, first])).text
+
+        return harness(on, drive)
+
+    await (first := await desk(runtime, "Sum up").start("x", session_id="s")).result()
+    await (handle := await desk(elsewhere, "Sum up").get(first.run_id)).reply("yes")
+    assert (await handle.result()).status == "completed"
+    assert await check_replay(desk(runtime, "Sum up").agent, "s")
+    assert not await check_replay(desk(runtime, "Translate").agent, "s")
+
+
+@pytest.mark.parametrize("granted", [None, ["work"]])
+async def test_it_polls_the_jobs_that_it_may_start(runtime, granted):
+    async def drive(services):
+        handle = (await services.dispatch("work"))["handle"]
+        return (await services.dispatch("check_job", {"handle": handle, "wait_seconds": 30}))["result"]
+
+    desk = harness(runtime, drive, tools=[job_tool(lambda *_: "made")], grants=Grants(granted))
+    assert (await outcome_of(desk)).text == "made"
 
 
 def everything(on, effects):

@@ -119,3 +119,17 @@ async def test_input_is_redacted_before_it_is_stored(runtime):
         "I am ada@example.com",
     )
     assert outcome.status == "completed" and "ada@" not in repr([event.data for event in await events(runtime)])
+
+
+@pytest.mark.parametrize(("mode", "paid"), [("plan", 0), ("execute", 2)])
+async def test_a_follow_up_keeps_the_run_mode(runtime, mode, paid):
+    desk = harness(runtime, model=Model(call("pay"), "done"), tools=[recording("pay", effects := [], effect="write")])
+    await (first := await desk.start("go", run_mode=mode)).result()
+    await (await (await desk.get(first.run_id)).send("more", "follow_up")).result()
+    assert len(effects) == paid
+
+
+async def test_starting_with_the_id_of_another_agent_s_run_does_not_give_its_answer(runtime):
+    await Agent(model=Model(), runtime=runtime).run("x", run_id="r", session_id="s")
+    with fails("NOT_FOUND", "not one of the harness"):
+        await harness(runtime).start("go", run_id="r")

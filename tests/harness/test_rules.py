@@ -27,6 +27,7 @@ from tests.harness.rig import harness, offered, outcome_of
 from tests.stage import Gate, Model, call, fails, recording
 from tests.trees.cast import leader, relay
 from tests.trees.test_handoff import from_its_turn
+from tests.trees.test_jobs import job_tool
 
 
 def other(*steps):
@@ -188,3 +189,31 @@ async def test_the_execution_policy_holds_in_a_child(runtime):
     assert (request.path, effects) == (("desk", "b"), [])
     await runtime.approvals.approve(request.id)
     assert ((await handle.result()).status, len(effects)) == ("completed", 2)
+
+
+@pytest.mark.parametrize(("granted", "wanted"), [(["work"], ["work", "check_job"]), ([], [])])
+async def test_a_long_running_tool_is_granted_with_its_polling(runtime, granted, wanted):
+    model = Model(offered(seen := [], call("check_job", handle="x")), lambda asked: asked.messages[-1].text)
+    outcome = await outcome_of(harness(runtime, model=model, tools=[job_tool()], grants=Grants(granted)))
+    assert (seen, "has no such job" in outcome.text) == ([wanted], bool(granted))
+
+
+async def test_a_workflow_s_own_policy_does_not_stop_the_judging_of_its_answer(runtime):
+    only_f = ExecutionPolicy(lambda call, _: "allow" if call.name == "f" else "deny")
+    flow = Workflow("w", [FunctionStep("f", lambda *_: "x")], execution_policy=only_f)
+    desk = harness(runtime, workflow_driver(flow), completion_policy=lambda *_: "accept")
+    assert (await outcome_of(desk)).status == "completed"
+
+
+async def test_a_harness_is_never_run_without_its_rules(runtime):
+    async def drive(services):
+        await services.dispatch("pay")
+
+    tools = [recording("pay", effects := [])]
+    agent = harness(runtime, drive, tools=tools, budgets=HarnessBudgets(max_tool_calls=0)).agent
+    for make in (agent.with_tools, agent.as_tool, lambda: harness(runtime, agent_driver(harness(runtime).agent))):
+        with pytest.raises(InvalidInput, match="neither copied nor part"):
+            make()
+    with fails("STEP_FAILED", "neither copied nor part"):
+        await Workflow("w", [AgentStep("a", agent)]).run("x")
+    assert effects == []
