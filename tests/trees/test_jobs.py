@@ -271,6 +271,17 @@ async def test_a_namesake_does_not_take_a_job_s_redactors_away(runtime):
     assert "ann@" not in (log := await dump(runtime)) and "bob@" in log
 
 
+async def test_no_sub_agent_repeats_a_job_that_another_left_unknown(runtime):
+    child = Agent(
+        name="b", model=Model(call("work", n=1), lambda asked: asked.messages[-1].text), tools=[job_tool(timeout=0.01)]
+    )
+    parent = agent_of(runtime, child.as_tool())
+    handle = json.loads(await ask(parent, "b", input="x"))["handle"]
+    assert (await runtime.jobs.wait(handle)).status == "unknown"
+    assert f"job {handle} has the same arguments" in await ask(parent, "b", input="x")
+    assert "pending" in await ask(parent, "b", "another", input="x")
+
+
 class SimpleResult(BaseModel):
     text: str
 
