@@ -116,14 +116,20 @@ class HarnessRuntime:
         await self._resources.open()
         return self
 
-    async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         """Wait for its runs or, after an error, let them go for another process to take up."""
         while self._tasks:
             if error and (parts := self.runtime._parts.if_open):
                 await parts.engine.cancel_drivers("Its harness was closed.", self.agent._made)
             if self._tasks:
                 await asyncio.wait(self._tasks, timeout=0.05 if error else None)
-        await self.close()
+        if error is None:
+            await self.agent.__aexit__(None, None, None)  # For the runs that a worker or a server drives.
+            return await self.close()
+        try:
+            return await self.close()
+        except AgentError as refusal:
+            return error.add_note(f"The harness {self.agent.name!r} is left open. {refusal.message}")
 
     def _compile(self, binding: Binding, policies: list[ExecutionPolicy]) -> Agent:
         options, borrowed = self._driver.options_for(self.definition, binding), self._driver.borrowed

@@ -1,4 +1,5 @@
-from contextlib import asynccontextmanager, contextmanager
+import asyncio
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -166,3 +167,17 @@ async def test_the_manual(runtime, monkeypatch):
     model = Model("ok [1]")
     names = await run_examples("docs/harness.md", model, monkeypatch, runtime=runtime, search=recording("search", []))
     assert (names["outcome"].text, names["final"].text) == ("ok [1]", "ok [1]")
+
+
+@pytest.mark.parametrize("raises", [False, True])
+async def test_leaving_waits_for_a_run_without_a_handle_or_keeps_its_error(runtime, raises):
+    desk = harness(runtime, model=Model(gate := Gate()))
+    with pytest.raises(KeyError) if raises else nullcontext():
+        async with desk:
+            run = asyncio.create_task(desk.agent.run("x"))
+            await gate.reached.wait()
+            if raises:
+                raise KeyError
+            asyncio.get_running_loop().call_later(0.6, gate.opened.set)  # Later than `close` would give up.
+    gate.opened.set()
+    assert ((await run).text, desk.agent.closed) == ("done", not raises)
