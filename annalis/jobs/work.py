@@ -15,6 +15,7 @@ from typing import Any, cast
 
 from pydantic import BaseModel
 
+from annalis.children import root_journal
 from annalis.jobs.desk import remember_redactors
 from annalis.jobs.records import OPEN, JobInfo, amend, find, select
 from annalis.jobs.results import completion, storable
@@ -25,7 +26,7 @@ from annalis.kernel.driver import Driver
 from annalis.kernel.effects.scope import Scope, current_scope
 from annalis.kernel.effects.tool_call import _doubt_behind
 from annalis.kernel.errors import AgentError, ErrorCode, GuardrailError, InvalidInput, ToolRejection, describe
-from annalis.kernel.journal import Draft, Journal
+from annalis.kernel.journal import Draft
 from annalis.kernel.log.record import Prepared, prepare
 from annalis.kernel.tools import Tool, ToolContext
 from annalis.wiring import _OPEN, Parts, Wiring
@@ -67,11 +68,8 @@ async def start(tool: Tool, args: BaseModel, ctx: ToolContext) -> str:
     handle = "job_" + sha256(f"{scope.stream.key} {ctx.idempotency_key}".encode()).hexdigest()[:20]
     remember_redactors(wiring, ctx.tenant_id, ctx.agent_name, handle, redactors)
     ctx = JobContext(**{each.name: getattr(ctx, each.name) for each in fields(ctx)}, handle=handle)
-    # Each child has a session of its own, and must not repeat a job that another has left in doubt.
-    line = scope.state.lineage
-    root = await parts.engine.journals.open(scope.stream._replace(id=line.root_session_id) if line else scope.stream)
     await asyncio.shield(
-        asyncio.wrap_future(parts.background.submit(_Job(wiring, parts, scope, root, tool, args, ctx).begin()))
+        asyncio.wrap_future(parts.background.submit(_Job(wiring, parts, scope, tool, args, ctx).begin()))
     )
     return handle
 
@@ -87,15 +85,14 @@ _WATCHERS: set[asyncio.Task[None]] = set()
 
 class _Job:
     def __init__(
-        self, wiring: Wiring, parts: Parts, scope: Scope, root: Journal, tool: Tool, args: BaseModel, ctx: JobContext
+        self, wiring: Wiring, parts: Parts, scope: Scope, tool: Tool, args: BaseModel, ctx: JobContext
     ) -> None:
         self._parts, self._tool, self._args, self._ctx = parts, tool, args, ctx
         self._stream, self._run_id, self._driver = scope.stream, scope.run.id, scope.run.owner
         self._redactors = [*scope.agent.chain.result_redactors, *wiring.redactors]
-        self._root, self._digest = (
-            root.stream.id,
-            root.digest([tool.name, args.model_dump(mode="json", exclude_unset=True, fallback=repr)]),
-        )
+        root = root_journal(scope)  # No child may repeat a job that another has left in doubt.
+        self._root = root.stream.id
+        self._digest = root.digest([tool.name, args.model_dump(mode="json", exclude_unset=True, fallback=repr)])
         self._repeatable = any(
             call.repeatable for call in scope.run.calls if ctx.idempotency_key == (call.idempotency_key or call.id)
         )
