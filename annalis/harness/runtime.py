@@ -5,7 +5,7 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from annalis.agent import Agent
 from annalis.cost_options import TokenBudgets
@@ -13,6 +13,7 @@ from annalis.harness.binding import Binding
 from annalis.harness.definition import HarnessDefinition, check_list
 from annalis.harness.drivers import HarnessDriver
 from annalis.harness.handle import HarnessHandle, HarnessOutcome, HarnessSessionConflict, state_of
+from annalis.harness.leading import keep_leading
 from annalis.harness.resources import Resources
 from annalis.harness.rules import CompletionPolicy, ContextPolicy, Grants, HarnessBudgets
 from annalis.intake import redacted
@@ -152,21 +153,13 @@ class HarnessRuntime:
         bound = binding.bind(agent._blueprint, answers=True)
         binding.check(bound)
         caps = [*bound.accounting.caps, *TokenBudgets(max_tokens=binding.budgets.max_tokens).budget().caps()]
-        # A blueprint's deps are asked for by a child, by a handoff's target, and by a handoff team's first member.
-        as_part = bound.deps if bound.alias else self._refuse_as_part
-        agent._made = replace(bound, accounting=replace(bound.accounting, caps=caps), deps=as_part)
-        vars(agent).update(as_tool=self._refuse_as_part, _remade=self._refuse_as_part)
+        agent._made = replace(bound, accounting=replace(bound.accounting, caps=caps))
+        keep_leading(agent)
         agent.options = replace(agent.options, deps=deps, register=options.register or bool(borrowed))
         enrol(agent)  # Only now that it is bound.
         if borrowed:
             borrowed._is_part = True  # Or a server that discovers agents would offer it without the rules.
         return agent
-
-    def _refuse_as_part(self, *_: object, **__: object) -> NoReturn:
-        raise InvalidInput(
-            f"The harness {self.definition.name!r} can be neither copied nor part of another agent: its rules hold "
-            "only for runs that it leads. Put the others inside it, or start it from a tool."
-        )
 
     async def _submit(
         self, input: Input, stream: Stream, options: ResumeOptions, submission: dict[str, Any], again: bool = False

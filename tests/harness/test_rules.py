@@ -205,15 +205,17 @@ async def test_a_workflow_s_own_policy_does_not_stop_the_judging_of_its_answer(r
     assert (await outcome_of(desk)).status == "completed"
 
 
-async def test_a_harness_is_never_run_without_its_rules(runtime):
-    async def drive(services):
-        await services.dispatch("pay")
-
-    tools = [recording("pay", effects := [])]
-    agent = harness(runtime, drive, tools=tools, budgets=HarnessBudgets(max_tool_calls=0)).agent
-    for make in (agent.with_tools, agent.as_tool, lambda: harness(runtime, agent_driver(harness(runtime).agent))):
-        with pytest.raises(InvalidInput, match="neither copied nor part"):
-            make()
-    with fails("STEP_FAILED", "neither copied nor part"):
-        await Workflow("w", [AgentStep("a", agent)]).run("x")
-    assert effects == []
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda agent: agent.with_tools(),
+        lambda agent: agent.as_tool(),
+        lambda agent: harness(agent.runtime, agent_driver(agent)),
+        lambda agent: Workflow("w", [AgentStep("a", agent)]),
+        lambda agent: Team("t", [agent], model=Model()),
+        lambda agent: Agent(model=Model(), handoff=Handoff([agent])),
+    ],
+)
+async def test_a_harness_is_neither_copied_nor_nested_without_its_rules(runtime, make):
+    with pytest.raises(InvalidInput, match="neither copied nor part"):
+        make(harness(runtime).agent)
