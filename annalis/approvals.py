@@ -14,7 +14,7 @@ from annalis.kernel.log.trees import lineage_of
 from annalis.kernel.verdict import at_its_root
 from annalis.projections.inbox import ApprovalInbox
 from annalis.projections.projection import where
-from annalis.wiring import Wiring
+from annalis.wiring import Parts, Wiring
 
 
 class Approvals:
@@ -32,31 +32,8 @@ class Approvals:
         tenant_id: Tenants = DEFAULT_TENANT,
     ) -> list[PendingCall]:
         """The requests that can still be decided, oldest first."""
-        return [
-            call async for _, call in self._pending(tenant_id, 0, session_id=session_id, run_id=run_id, user_id=user_id)
-        ]
-
-    async def _pending(
-        self, tenant_id: Tenants, after: int, **equal: object
-    ) -> AsyncGenerator[tuple[int, PendingCall], None]:
-        """Each with its position."""
-        parts, now = await self._parts(), datetime.now(UTC)
-        clause, params = where(tenant_id, status="pending", **equal)
-        select = (
-            f"SELECT position, run_id, session_id, tenant_id FROM {{table}} {clause} AND position>? ORDER BY position"
-        )
-        for position, run_id, session_id, tenant in await parts.projector.query(
-            ApprovalInbox, select, [*params, after]
-        ):
-            for row in await parts.store.read_log(position - 1, position):
-                asked = (await decode(parts.store, row)).data
-                if isinstance(asked, ApprovalRequested) and not (asked.expires_at and now >= asked.expires_at):
-                    place = (asked.call_id, run_id, session_id, tenant)
-                    call = PendingCall(
-                        asked.approval_id, asked.tool, asked.args, *place, asked.reason, asked.expires_at
-                    )
-                    is_own = parse_stream(row.stream).id == session_id
-                    yield position, call if is_own else at_its_root(call, await lineage_of(parts.store, row.stream))
+        filters = {"session_id": session_id, "run_id": run_id, "user_id": user_id}
+        return [call async for _, call in pending_approvals(await self._parts(), tenant_id, 0, **filters)]
 
     async def approve(
         self,
@@ -103,6 +80,22 @@ class Approvals:
         for row in await (await self._parts()).projector.query(ApprovalInbox, select, params):
             return row
         raise no_approval(approval_id, tenant_id)
+
+
+async def pending_approvals(
+    parts: Parts, tenant_id: Tenants, after: int, **equal: object
+) -> AsyncGenerator[tuple[int, PendingCall], None]:
+    """Each with its position."""
+    now, (clause, params) = datetime.now(UTC), where(tenant_id, status="pending", **equal)
+    select = f"SELECT position, run_id, session_id, tenant_id FROM {{table}} {clause} AND position>? ORDER BY position"
+    for position, run_id, session_id, tenant in await parts.projector.query(ApprovalInbox, select, [*params, after]):
+        for row in await parts.store.read_log(position - 1, position):
+            asked = (await decode(parts.store, row)).data
+            if isinstance(asked, ApprovalRequested) and not (asked.expires_at and now >= asked.expires_at):
+                place = (asked.call_id, run_id, session_id, tenant)
+                call = PendingCall(asked.approval_id, asked.tool, asked.args, *place, asked.reason, asked.expires_at)
+                is_own = parse_stream(row.stream).id == session_id
+                yield position, call if is_own else at_its_root(call, await lineage_of(parts.store, row.stream))
 
 
 def no_approval(approval_id: str, tenant_id: str) -> AgentError:

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from fastapi import Depends, HTTPException, Path, Query, Request
 from pydantic import AfterValidator, AwareDatetime, BaseModel
 
-from annalis import ALL_TENANTS, AgentError, ErrorCode, Runtime
+from annalis import ALL_TENANTS, AgentError, ErrorCode, InvalidInput, Runtime
 from annalis.history import no_session
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id
 from annalis.kernel.log.trees import lineage_of
@@ -17,6 +17,7 @@ from annalis.projections.runs import RunInfo
 from annalis.projections.sessions import SessionInfo
 from annalis.runs import no_run
 from annalis.services.api.principals import Principal, Role
+from annalis.wiring import Parts
 
 if TYPE_CHECKING:
     from annalis.services.api.service import Service
@@ -25,9 +26,10 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class Access:
     service: "Service"
+    parts: Parts
     principal: Principal
     tenants: Tenants
-    """What a listing covers."""
+    """What the request reaches."""
 
     @property
     def runtime(self) -> Runtime:
@@ -37,6 +39,10 @@ class Access:
     def tenant_id(self) -> str:
         """Where an id is looked up."""
         return DEFAULT_TENANT if self.tenants is ALL_TENANTS else self.tenants
+
+    def covering(self, *ids: str | None) -> Tenants:
+        """What a listing covers, given its filters by session, run or user. An id is of one tenant only."""
+        return self.tenants if all(each is None for each in ids) else self.tenant_id
 
     @property
     def sees_content(self) -> bool:
@@ -66,7 +72,7 @@ class Access:
         return await self.owns(stream) and (self.sees_content or await self.root_of(stream) == stream)
 
     async def root_of(self, stream: Stream) -> Stream:
-        line = await lineage_of((await self.runtime._parts()).store, stream.key)
+        line = await lineage_of(self.parts.store, stream.key)
         return stream._replace(id=line.root_session_id) if line else stream
 
     async def session(self, session_id: str) -> SessionInfo:
@@ -100,7 +106,8 @@ def allow(*roles: Role, reach: str = "user") -> Any:
         tenant_id = principal.tenant_id or tenant
         service: Service = request.app.state.service
         await service.start()
-        return Access(service, principal, ALL_TENANTS if tenant_id is None else checked_id("tenant", tenant_id))
+        tenants = ALL_TENANTS if tenant_id is None else checked_id("tenant", tenant_id)
+        return Access(service, await service.wiring(), principal, tenants)
 
     return Depends(access)
 
@@ -110,7 +117,13 @@ User = Annotated[Access, allow("user")]
 Reader = Annotated[Access, allow("user", "auditor")]
 Approver = Annotated[Access, allow("approver")]
 Auditor = Annotated[Access, allow("auditor")]
+Inspector = Annotated[Access, allow("approver", "auditor")]
 Admin = Annotated[Access, allow()]
+
+
+def addressable(name: str, value: str | None) -> None:
+    if value in (".", ".."):
+        raise InvalidInput(f"{name} cannot be {value!r}, because clients take that out of a URL's path.")
 
 
 def _in_utc(moment: datetime) -> datetime:

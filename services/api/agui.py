@@ -48,7 +48,7 @@ async def run_agui(access: User, agent: PathId, body: ui.RunAgentInput) -> Respo
         raise AgentError(ErrorCode.NOT_FOUND, f"There is no agent {agent!r:.80} here.")
     checked_id("threadId", body.thread_id)
     checked_id("runId", body.run_id)
-    engine, stream = (await access.runtime._parts()).engine, access.stream(body.thread_id)
+    engine, stream = access.parts.engine, access.stream(body.thread_id)
     position = await engine.store.last_position()
     exchange = _Exchange(access, engine, body, position, await engine.journals.open(stream))
     if await is_in_use(engine.store, stream) and not await access.reaches(stream):
@@ -79,7 +79,7 @@ class _Exchange:
         content, retried = input_of(new), await registered(access, body.run_id)
         if retried:
             same_session(retried, stream.id)
-        if not new:
+        if body.resume and not new:
             await access.session(stream.id)
         try:
             if body.resume:

@@ -18,6 +18,7 @@ from annalis.kernel.family import waiting_below
 from annalis.kernel.ids import Stream, checked_id
 from annalis.kernel.messages import Frozen
 from annalis.kernel.values import plain
+from annalis.kernel.verdict import Below, open_question
 from annalis.projections.inbox import ApprovalInbox, UncertainCalls
 from annalis.projections.projection import where
 from annalis.services.api.access import Access
@@ -42,8 +43,9 @@ class Answer(Frozen):
 
 async def interrupts(access: Access, stream: Stream, state: State) -> list[ui.Interrupt]:
     """Of a session that needs a person, and of the child runs below it."""
-    run, calls = state.open_runs[0], await _open_calls(access, stream, state)
-    if run.suspended == "question" and (asked := _questions(calls)):
+    run, sessions = state.open_runs[0], await _tree(access, stream, state)
+    calls = [(own, call) for _, own in sessions if own.active for call in own.active.calls]
+    if run.suspended == "question" and (asked := _questions(sessions)):
         return [_question(asked)]
     found = [_doubt(access, run, own, call) for own, call in calls if call.status == "uncertain"]
     found = found or [_approval(access, own, call) for own, call in calls if call.awaits_approval]
@@ -54,15 +56,14 @@ async def interrupts(access: Access, stream: Stream, state: State) -> list[ui.In
     return [ui.Interrupt(id=f"hold:{run.epoch}", reason="annalis:held", message=message, metadata=metadata)]
 
 
-async def _open_calls(access: Access, stream: Stream, state: State) -> list[tuple[State, Call]]:
-    below = await waiting_below((await access.runtime._parts()).engine.journals, stream, state)
-    return [(own, call) for _, own in [(stream, state), *below] if own.active for call in own.active.calls]
+async def _tree(access: Access, stream: Stream, state: State) -> Below:
+    return [(stream, state), *await waiting_below(access.parts.engine.journals, stream, state)]
 
 
-def _questions(calls: list[tuple[State, Call]]) -> list[Call]:
-    """Those that input would answer: the root's own or, if it has none, its children's."""
-    asked = [(own, call) for own, call in calls if call.awaits_answer]
-    return [call for own, call in asked if not own.lineage] or [call for _, call in asked]
+def _questions(sessions: Below) -> list[Call]:
+    """Those that the next input answers, which are all of one run."""
+    run = asking[0].active if (asking := open_question(sessions)) else None
+    return [call for call in run.calls if call.awaits_answer] if run else []
 
 
 def _question(calls: list[Call]) -> ui.Interrupt:
@@ -135,9 +136,7 @@ async def _action(access: Access, stream: Stream, state: State, entry: ui.Resume
         raise _unknown(entry)
     clause, params = where(stream.tenant, id=id, session_id=stream.id)
     table = ApprovalInbox if kind == "approval" else UncertainCalls
-    rows = await (await access.runtime._parts()).projector.query(
-        table, f"SELECT status FROM {{table}} {clause}", params
-    )
+    rows = await access.parts.projector.query(table, f"SELECT status FROM {{table}} {clause}", params)
     if not rows:
         raise _unknown(entry)
     pending, cancelled = rows[0][0] == "pending", entry.status == "cancelled"
@@ -162,7 +161,7 @@ async def _action(access: Access, stream: Stream, state: State, entry: ui.Resume
 async def _answering(access: Access, stream: Stream, state: State, entry: ui.ResumeEntry, id: str) -> _Action | None:
     answer = None if entry.status == "cancelled" else _payload(Answer, entry).answer
     run, key = state.active, f"question:{id}"
-    asked = _questions(await _open_calls(access, stream, state))
+    asked = _questions(await _tree(access, stream, state))
     if run and run.suspended == "question" and not run.woken and any(call.id == id for call in asked):
         if answer is None:
             return partial(access.runtime.runs.cancel, run.id, reason="Its question was dismissed.", **access.by)
@@ -179,7 +178,7 @@ async def _answering(access: Access, stream: Stream, state: State, entry: ui.Res
 
 async def registered(access: Access, key: str) -> tuple[str, str] | None:
     """The session and the run that a caller's key stands for."""
-    return await (await access.runtime._parts()).engine.registered(access.tenant_id, str(scoped_key(access, key)))
+    return await access.parts.engine.registered(access.tenant_id, str(scoped_key(access, key)))
 
 
 def _payload(shape: type[_Payload], entry: ui.ResumeEntry) -> _Payload:

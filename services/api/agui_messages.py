@@ -11,7 +11,7 @@ from annalis.kernel.core.state import State
 from annalis.kernel.messages import MediaBlock, MessageContent, TextBlock, checked_content, text_of
 from annalis.kernel.values import as_text
 from annalis.services.api.access import Access
-from annalis.services.api.sessions import visible
+from annalis.services.api.conversation import unread_input, visible
 
 FROM_LOG = "log_"
 """Begins the id that a message gets if the log has none for it."""
@@ -56,8 +56,7 @@ def _block(part: ui.ContentPart) -> dict[str, Any]:
 
 def history(access: Access, state: State) -> list[ui.Message]:
     """The transcript, and behind it the input that is stored and has yet to join it."""
-    queued = [ChatMessage(role="user", content=run.input) for run in state.queue if run.input is not None]
-    waiting = [*state.inbox, *(state.active.unchecked if state.active else ()), *queued]
+    waiting = [*state.inbox, *unread_input(state)]
     return [*shown(access, state.transcript.messages(), 0), *shown(access, waiting, 0, f"{FROM_LOG}next_")]
 
 

@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from annalis import AgentError
 from annalis.services.api import agui, events, inbox, jobs, runs, sessions, spending, story, upkeep
-from annalis.services.api.descriptions import describe_fields
+from annalis.services.api.descriptions import describe_events, describe_fields
 from annalis.services.api.gate import Authenticate, Gate
 from annalis.services.api.problems import MEDIA_TYPE, Problem, answer
 from annalis.services.api.tracing import TELEMETRY, QueryHider
@@ -41,6 +41,7 @@ class _Described(FastAPI):
     def openapi(self) -> dict[str, Any]:
         known = self.openapi_schema
         if (document := super().openapi()) is not known:
+            describe_events(document)
             describe_fields(document)
         return document
 

@@ -1,6 +1,6 @@
-"""The docstrings of fields, put into the OpenAPI document when it is first asked for.
+"""The schemas of events and the docstrings of fields, put into the OpenAPI document when it is first asked for.
 
-pydantic can read them too, but only as a class is defined, which would slow every `import annalis`.
+pydantic can read docstrings too, but only as a class is defined, which would slow every `import annalis`.
 """
 
 import ast
@@ -8,7 +8,13 @@ import inspect
 import sys
 from contextlib import suppress
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
+
+from pydantic.json_schema import models_json_schema
+
+from annalis.kernel.events import CATALOGUE, EventData
+
+_REF = "#/components/schemas/"
 
 
 def describe_fields(document: dict[str, Any]) -> None:
@@ -24,6 +30,22 @@ def describe_fields(document: dict[str, Any]) -> None:
                 for name, field in schema["properties"].items():
                     if texts[name]:
                         field.setdefault("description", texts[name])
+
+
+def describe_events(document: dict[str, Any]) -> None:
+    """Add a schema for the data of each type of event, under the name of that type."""
+    models = [data for data in CATALOGUE.values() if data.__module__ == EventData.__module__]
+    names, found = models_json_schema(
+        [(data, "serialization") for data in models], ref_template=f"{_REF}Event.{{model}}"
+    )
+    schemas, parts = document["components"]["schemas"], found["$defs"]
+    for (data, _), ref in names.items():
+        schemas[cast(EventData, data).type] = parts.pop(ref["$ref"].removeprefix(f"{_REF}Event."))
+    schemas |= {f"Event.{name}": schema for name, schema in parts.items()}
+    schemas["Event"]["properties"]["data"] = {
+        "description": "Its schema is named as its `type`. An end user gets only some fields of a run's events.",
+        "anyOf": [*({"$ref": _REF + data.type} for data in models), {"type": "object"}],
+    }
 
 
 def _schemas(node: object) -> list[dict[str, Any]]:

@@ -15,9 +15,16 @@ from annalis.services.api.streams import EventStream
 router = APIRouter(tags=["events"])
 
 STREAMED = {200: {"description": "Server-sent events.", "content": {EventStream.media_type: {}}}}
+_DATA = {
+    "type": "string",
+    "contentMediaType": "application/json",
+    "contentSchema": {"$ref": "#/components/schemas/Event"},
+}
+_FRAME = {"type": "object", "properties": {"id": {"type": "string"}, "event": {"type": "string"}, "data": _DATA}}
+_EVENTS = {200: STREAMED[200] | {"content": {EventStream.media_type: {"itemSchema": _FRAME}}}}
 
 
-@router.get("/events", response_class=Response, responses=STREAMED)  # type: ignore[arg-type]
+@router.get("/events", response_class=Response, responses=_EVENTS)  # type: ignore[arg-type]
 async def stream_events(
     access: Reader,
     session_id: str | None = None,
@@ -35,14 +42,14 @@ async def stream_events(
     last_event_id: Annotated[int | None, Header(ge=0, le=2**53)] = None,
 ) -> Response:
     """An event's `id` is its position. `Last-Event-ID`, or else `after`, goes on exactly from there on any replica."""
-    store, start = (await access.runtime._parts()).store, after if last_event_id is None else last_event_id
+    store, start = access.parts.store, after if last_event_id is None else last_event_id
     log = await current_identity(store)
     if generation is not None and (
         generation > log.generation or resume_position(log, Cursor(generation, start)) != start
     ):
         raise HTTPException(410, f"Position {start} was lost when the store was restored. Start again from a snapshot.")
     end = await check_position(store, start)
-    tenants = access.tenants if session_id is None else access.tenant_id
+    tenants = access.covering(session_id, run_id)
     kinds = types and [kind for listed in types for kind in listed.split(",")]
     wanted = Filter(
         Selection.of(tenants, session_id, run_id, kinds, since, until),
@@ -55,6 +62,6 @@ async def stream_events(
         batches = hub.follow(wanted, start, access.principal.expires_at) if follow else hub.read(wanted, start, end)
         async with aclosing(batches):
             async for items in batches:
-                yield b"".join([item.frame for item in items])
+                yield b"".join([item.public_frame if wanted.public else item.frame for item in items])
 
     return EventStream(access, chunks(), {"Annalis-Generation": str(log.generation)})

@@ -23,6 +23,17 @@ from annalis.kernel.watch import ANY_STREAM
 
 _BUFFER_BYTES = 1024 * 1024
 _IDLE_SECONDS, _RETRY_SECONDS = 10, 1
+_PUBLIC_STATUS = {
+    "run.queued": ("agent",),
+    "run.started": ("agent",),
+    "run.claimed": (),
+    "run.steered": ("steer_id",),
+    "run.suspended": ("reason",),
+    "run.completed": ("stop_reason", "message_id"),
+    "run.failed": ("code",),
+    "run.cancelled": (),
+}
+"""What an end user is told of a run, beside its messages."""
 
 UserOf = Callable[[Stream], Awaitable[str | None]]
 _Scope = str | tuple[str, str] | None
@@ -40,7 +51,17 @@ class Item:
     @cached_property
     def frame(self) -> bytes:
         """As a server-sent event."""
-        return b"id: %d\ndata: %b\n\n" % (self.position, self.event.model_dump_json(ensure_ascii=True).encode())
+        return self._framed(self.event)
+
+    @cached_property
+    def public_frame(self) -> bytes:
+        if (fields := _PUBLIC_STATUS.get(self.event.type)) is None:
+            return self.frame
+        data = {name: getattr(self.event.data, name, None) for name in fields}
+        return self._framed(self.event.model_copy(update={"data": data, "actor": None}))
+
+    def _framed(self, event: Event) -> bytes:
+        return b"id: %d\ndata: %b\n\n" % (self.position, event.model_dump_json(ensure_ascii=True).encode())
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +69,7 @@ class Filter:
     selection: Selection
     user_id: str | None = None
     public: bool = False
-    """Only messages, and none of a child run."""
+    """Only messages and the status of runs, and nothing of a child run."""
 
     @property
     def scope(self) -> _Scope:
@@ -58,7 +79,7 @@ class Filter:
         self, store: Store, user_of: UserOf, rows: list[Row], cache: dict[int, Item]
     ) -> AsyncGenerator[Item, None]:
         for row in self.selection.sift(rows):
-            if self.public and not row.type.startswith("message."):
+            if self.public and not (row.type.startswith("message.") or row.type in _PUBLIC_STATUS):
                 continue
             if self.user_id and await user_of(parse_stream(row.stream)) != self.user_id:
                 continue

@@ -6,8 +6,8 @@ from fastapi import APIRouter
 
 from annalis.jobs.records import JobInfo, JobStatus, no_job
 from annalis.kernel.messages import Frozen
-from annalis.services.api.access import Access, Approver, Cursor, Page, PageSize, PathId, page_of
-from annalis.services.api.inbox import Decided, Inspector
+from annalis.services.api.access import Access, Approver, Cursor, Inspector, Page, PageSize, PathId, page_of
+from annalis.services.api.inbox import Decided
 
 router = APIRouter(tags=["jobs"])
 
@@ -32,7 +32,7 @@ async def list_jobs(
     jobs, before = list[JobInfo](), int(cursor) if cursor else None
     while len(jobs) <= limit and (
         found := await access.runtime.jobs.list(
-            session_id, status=status, limit=max(limit + 1, 100), before=before, tenant_id=access.tenants
+            session_id, status=status, limit=max(limit + 1, 100), before=before, tenant_id=access.covering(session_id)
         )
     ):
         jobs += [job for job in found if await _owns(access, job)]

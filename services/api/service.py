@@ -49,6 +49,8 @@ class Service:
     ) -> None:
         self.agents = agents if isinstance(agents, Roster) else Roster(agents, runtime)
         self.runtime = self.agents.runtime
+        self.wiring = self.runtime._parts
+        """Routes reach behind the runtime only through this."""
         self._new_worker = partial(Worker, self.agents, concurrency=concurrency, grace_seconds=grace_seconds)
         self._worker, self._grace = self._new_worker() if self.agents.may_serve else None, grace_seconds
         if not isinstance(limits, Limits | None):
@@ -56,7 +58,8 @@ class Service:
         if authenticate is not None and (token or not callable(authenticate)):
             raise InvalidInput("authenticate must be a function of the request, and cannot go with token.")
         self.limits, self.streams = limits or Limits(), Counter[object]()
-        self.app = application(self, authenticate or _by_token(token), names_of("origins", origins))
+        origins = [origin.rstrip("/") for origin in names_of("origins", origins)]  # As a browser sends them.
+        self.app = application(self, authenticate or _by_token(token), origins)
         self._users: dict[Stream, str] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._resuming: dict[Stream, asyncio.Task[None]] = {}
@@ -110,7 +113,7 @@ class Service:
         with suppress(AgentError, TimeoutError):
             async with asyncio.timeout(_READY_SECONDS):
                 await self.start()
-                await (await self.runtime._parts()).store.last_position()
+                await (await self.wiring()).store.last_position()
                 return not self._stopping
         return False
 
@@ -160,7 +163,7 @@ class Service:
 
     async def _start(self) -> None:
         try:
-            parts = await self.runtime._parts()
+            parts = await self.wiring()
             if self._worker:
                 refuse_if_read_only(parts.store)
             position, self.hub = await parts.store.last_position(), Hub(parts.engine, self.user_of)

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, HTTPException
 
-from annalis import ChatMessage, ErasureReport, RecordedRequest, VerifyReport
-from annalis.bus.snapshot import SessionSnapshot
-from annalis.kernel.messages import Frozen, MediaBlock, MessageContent, TextBlock
+from annalis import ALL_TENANTS, ChatMessage, ErasureReport, InvalidInput, RecordedRequest, VerifyReport
+from annalis.bus.snapshot import SessionSnapshot, snapshot_of
+from annalis.history import folded_at
+from annalis.kernel.messages import Frozen
 from annalis.projections.sessions import SessionInfo
 from annalis.services.api.access import (
     Access,
@@ -20,8 +21,10 @@ from annalis.services.api.access import (
     PathId,
     Reader,
     User,
+    addressable,
     page_of,
 )
+from annalis.services.api.conversation import questions_of, unread_input, visible
 from annalis.services.api.starting import scoped_key
 
 router = APIRouter(tags=["sessions"])
@@ -34,6 +37,15 @@ class NewMessages(Frozen):
 class NewFork(Frozen):
     at: Number | None = None
     """The `seq` of the last event that it inherits. By default, the latest."""
+
+
+class Snapshot(SessionSnapshot):
+    """All of a session up to its event `seq`, and nothing after."""
+
+    queued: list[ChatMessage]
+    """Input that is stored, and has yet to take its turn or to pass the guardrails."""
+    questions: dict[str, str]
+    """For auditors: what each call in `messages` asked the user, by its id. Others find that in the message's text."""
 
 
 class Verification(Frozen):
@@ -51,7 +63,7 @@ async def list_sessions(
         search=search,
         limit=limit + 1,
         before=int(cursor) if cursor else None,
-        tenant_id=access.tenants,
+        tenant_id=access.covering(user_id),
     )
     return page_of(found, limit, lambda session: session.position)
 
@@ -65,12 +77,11 @@ async def get_session(access: Reader, session_id: PathId) -> SessionInfo:
 async def list_messages(
     access: Reader, session_id: PathId, limit: PageSize = 200, cursor: Cursor = None
 ) -> Page[ChatMessage]:
-    """The transcript, oldest first. An end user gets only what users said, and the assistant's public text."""
+    """The transcript, oldest first. An end user gets only what users said, and what the assistant said or asked."""
     await access.session(session_id)
-    messages, start = (
-        visible(access, await access.runtime.sessions.messages(session_id, tenant_id=access.tenant_id)),
-        int(cursor or 0),
-    )
+    messages, start = await access.runtime.sessions.messages(session_id, tenant_id=access.tenant_id), int(cursor or 0)
+    if not access.sees_content:
+        messages = visible(access, messages, await questions_of(access.parts.store, access.stream(session_id)))
     return page_of(messages[start : start + limit + 1], limit, lambda _: start + limit)
 
 
@@ -79,6 +90,7 @@ async def append_messages(
     access: Admin, session_id: PathId, body: NewMessages, idempotency_key: Annotated[str | None, Header()] = None
 ) -> None:
     """Add messages, creating the session if need be."""
+    addressable("session_id", session_id)
     if access.principal.user_id:
         await access.session(session_id)
     key = scoped_key(access, idempotency_key)
@@ -86,13 +98,17 @@ async def append_messages(
 
 
 @router.get("/sessions/{session_id}/snapshot")
-async def get_snapshot(access: Reader, session_id: PathId, at: Number | None = None) -> SessionSnapshot:
+async def get_snapshot(access: Reader, session_id: PathId, at: Number | None = None) -> Snapshot:
     """The session now, or just after its event `at`. Follow `/events` from its `position` for exactly the rest."""
     await access.session(session_id)
-    snapshot = await access.runtime.sessions.at(session_id, at, tenant_id=access.tenant_id)
-    if access.sees_content:
-        return snapshot
-    return snapshot.model_copy(update={"messages": visible(access, snapshot.messages), "state": {}})
+    store, stream = access.parts.store, access.stream(session_id)
+    folded = await folded_at(access.parts.engine, stream, at)
+    questions = await questions_of(store, stream, folded.head.seq)
+    fields = dict(snapshot := await snapshot_of(store, stream, folded))
+    if not access.sees_content:
+        fields |= {"messages": visible(access, snapshot.messages, questions), "state": {}}
+    queued = visible(access, unread_input(folded.state))
+    return Snapshot.model_construct(**fields, queued=queued, questions=questions if access.sees_content else {})
 
 
 @router.get("/sessions/{session_id}/request")
@@ -125,7 +141,9 @@ async def erase_session(access: Admin, session_id: PathId) -> ErasureReport:
 
 @router.delete("/users/{user_id}")
 async def erase_user(access: Admin, user_id: PathId) -> ErasureReport:
-    """Erase every session of a user."""
+    """Erase every session of a user. A token for every tenant must name one."""
+    if access.tenants is ALL_TENANTS:
+        raise InvalidInput("This token reaches every tenant. Name the user's with ?tenant=. Nothing was erased.")
     return await _erase(access, user_id=access.user(user_id))
 
 
@@ -134,21 +152,3 @@ async def _erase(access: Access, session_id: str | None = None, user_id: str | N
     report = await access.service.detached(access.runtime.sessions.erase(session_id, user_id=user_id, **access.by))
     forks = [fork for fork in report.forks if fork.tenant_id == access.tenant_id]
     return replace(report, forks=[fork for fork in forks if await access.owns(access.stream(fork.id))])
-
-
-def visible(access: Access, messages: list[ChatMessage]) -> list[ChatMessage]:
-    """A user message with a name is a note to the model, from the kernel or the host."""
-    if access.sees_content:
-        return messages
-    return [
-        ChatMessage(role=each.role, id=each.id, content=_said(each) if each.role == "user" else each.text)
-        for each in messages
-        if (each.role == "user" and not each.name) or (each.role == "assistant" and each.text)
-    ]
-
-
-def _said(message: ChatMessage) -> MessageContent:
-    """An imported message may also carry a provider's own blocks, such as the result of a tool."""
-    if isinstance(message.content, str):
-        return message.content
-    return [block for block in message.content if isinstance(block, TextBlock | MediaBlock)]

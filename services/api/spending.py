@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Depends, Query
 
-from annalis import BudgetStatus, CostReport
+from annalis import AgentError, BudgetStatus, CostReport, ErrorCode
 from annalis.kernel.accounting.money import Figure
 from annalis.kernel.events import CostAssessed
 from annalis.kernel.messages import Frozen
@@ -49,7 +49,16 @@ async def _filters(
     until: Moment | None = None,
 ) -> dict[str, Any]:
     given = {"session_id": session_id, "run_id": run_id, "agent": agent, "model": model, "currency": currency}
-    tenant_id = access.tenants if session_id is None and run_id is None else access.tenant_id
+    tenant_id = access.covering(session_id, run_id, user_id)
+    # A mistyped id, or one of another tenant, must not look as if it had cost nothing.
+    if session_id is not None:
+        await access.session(session_id)
+    if run_id is not None:
+        await access.run(run_id)
+    if user_id is not None and not await access.runtime.sessions.list(
+        user_id=access.user(user_id), limit=1, tenant_id=tenant_id
+    ):
+        raise AgentError(ErrorCode.NOT_FOUND, f"The user {user_id!r} has no session in tenant {access.tenant_id!r}.")
     return given | {"user_id": access.user(user_id), "since": since, "until": until, "tenant_id": tenant_id}
 
 

@@ -12,7 +12,7 @@ from annalis.kernel.log.reading import stream_pages
 from annalis.kernel.messages import Input
 from annalis.kernel.stores.port import Store
 from annalis.projections.runs import RunInfo
-from annalis.services.api.access import Access
+from annalis.services.api.access import Access, addressable
 
 
 def scoped_key(access: Access, key: str | None) -> str | None:
@@ -34,8 +34,10 @@ async def start_run(
 ) -> RunInfo:
     if agent not in access.service.agents:
         raise AgentError(ErrorCode.NOT_FOUND, f"There is no agent {agent!r:.80} here.")
+    addressable("session_id", session_id)
+    addressable("user_id", user_id)
     if access.principal.user_id and session_id is not None:
-        stream, store = access.stream(session_id), (await access.runtime._parts()).store
+        stream, store = access.stream(session_id), access.parts.store
         # One with no user is not for taking, unless it holds nothing but the notes of input that was refused.
         if await is_in_use(store, stream) and not await access.reaches(stream):
             raise no_session(session_id, access.tenant_id)
@@ -46,12 +48,13 @@ async def start_run(
         input,
         session_id=session_id,
         user_id=access.user(user_id),
-        run_id=scoped_key(access, key),
+        run_id=(run_id := scoped_key(access, key)),
         **options,
         **access.by,
     )
     run = await access.run(await access.service.detached(submit))
-    if run.agent != agent or (user_id and run.user_id and run.user_id != user_id):
+    joined = run.id != run_id  # Input that names a user may join a run that has none.
+    if run.agent != agent or (user_id and run.user_id != user_id and (run.user_id or not joined)):
         raise AgentError(ErrorCode.CONFLICT, "That idempotency key was used for a run of another agent or user.")
     access.service.nudge(access.stream(run.session_id))
     return run

@@ -5,20 +5,22 @@ import json
 from bisect import bisect_right
 from dataclasses import replace
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
 
-from annalis import AgentError, ErrorCode, Runtime
+from annalis import AgentError, ErrorCode, Event, Runtime
 from annalis.bus.cursor import current_identity
 from annalis.kernel.ids import Stream
 from annalis.kernel.log.erasure import erasures_of, survey
-from annalis.kernel.log.reading import decode, stream_pages
+from annalis.kernel.log.reading import decode
 from annalis.kernel.messages import Frozen
+from annalis.kernel.stores.port import Store
+from annalis.projections.projection import newest_first
 from annalis.projections.runs import RunInfo
-from annalis.projections.sessions import SessionInfo
+from annalis.projections.sessions import SessionInfo, SessionList
 from annalis.services.api.access import Access, Auditor, Cursor, Number, Page, PageSize, PathId
-from annalis.services.report.story import Story
+from annalis.services.report.tree import Tree
 from annalis.services.tally import Cost
 from annalis.services.transcript import Line
 
@@ -60,14 +62,14 @@ class ChildRun(Frozen):
 
 
 class StoryPage(Page[StoryLine]):
-    """The figures are of the whole session, whatever the page."""
+    """The figures are of the whole session with its child runs, whatever the page."""
 
     events: int
     runs: int
+    child_runs: int
+    """At any depth."""
     tokens: str
     cost: Cost
-    tree_cost: Cost | None
-    """With all child runs, if it has any."""
     children: list[ChildRun]
     """The last 50 of those that this page's lines concern."""
     forks: list[SessionInfo]
@@ -82,15 +84,14 @@ class _Telling:
         self._forget()
 
     def _forget(self) -> None:
-        self.story, self.lines, self.size = Story(self._runtime, self._stream), list[Line](), 0
+        self.story, self.lines, self.size = Tree(self._runtime, self._stream), list[Line](), 0
         self.problem: str | None = None
-        self.has_children = False
         self.totals = "", Cost(None, {})
         self._edition: tuple[int, int] | None = None
         """The generation of the log and the number of erasures under which it was told to its end."""
 
-    async def catch_up(self) -> None:
-        store, key = (await self._runtime._parts()).store, self._stream.key
+    async def catch_up(self, store: Store) -> None:
+        key = self._stream.key
         erasures = await erasures_of(store, key)
         edition, lasting = ((await current_identity(store)).generation, len(erasures)), True
         if edition != self._edition:
@@ -99,28 +100,23 @@ class _Telling:
                 lasting = not (await survey(store, key, lambda row: any(each.covers(row) for each in erasures)))[0]
         story, told, self._edition = self.story, self.story.last, None
         try:
-            if told is None:
-                async for line in story.lines():
-                    self._keep(line)
-            else:
-                async for rows in stream_pages(store, key, told.seq):
-                    for row in rows:
-                        story.last = (await decode(store, row, exact=True)).event()
-                        for line in story.teller.tell(story.last):
-                            self._keep(line)
+            async for line in story.lines():
+                self._keep(line)
             self._edition = edition if lasting else None
         except AgentError as error:
             if error.code != ErrorCode.STORE_CORRUPT or not story.last:
                 raise
             self.problem = error.message
-        if story.last is not told:
+        if story.last is not told or story.below():
             self.totals = story.teller.tally.tokens(), story.teller.tally.cost()
 
     def _keep(self, line: Line) -> None:
+        if line.session_id:  # A child's lines are shown in its own session.
+            self.size += _LINE_BYTES
+            return
         if len(line.text) > _LINE_CHARACTERS:
             line = replace(line, text=line.text[:_LINE_CHARACTERS] + "…")
         self.lines.append(replace(line, media=()) if line.media else line)
-        self.has_children |= line.child_run_id is not None
         self.size += len(line.text) + _LINE_BYTES
 
 
@@ -155,13 +151,14 @@ async def get_story(
     cursor: Cursor = None,
 ) -> Response:
     """The last lines up to the event `at`, in their order, as `annalis show` tells them. `next` leads further back."""
-    info = await access.session(session_id)
-    forks = await access.runtime.sessions._select(
-        access.tenant_id, _FORKS, forked_from=session_id, user_id=access.principal.user_id
+    await access.session(session_id)
+    select = newest_first(
+        SessionInfo, access.tenant_id, _FORKS, forked_from=session_id, user_id=access.principal.user_id
     )
+    forks = list(map(SessionInfo.of, await access.parts.projector.query(SessionList, *select)))
     telling: _Telling = request.app.state.tellings.of(access.runtime, access.stream(session_id))
     async with telling.lock:
-        await telling.catch_up()
+        await telling.catch_up(access.parts.store)
     lines, story, (tokens, cost) = telling.lines, telling.story, telling.totals
     end = len(lines) if at is None else bisect_right(lines, at, key=lambda line: line.seq)
     end = min(end, int(cursor)) if cursor else end
@@ -169,17 +166,16 @@ async def get_story(
         end -= 1
     start, fields = max(end - limit, 0), StoryLine.model_fields.keys() - {"index"}
     children = list(dict.fromkeys(line.child_run_id for line in lines[start:end] if line.child_run_id))[-_CHILDREN:]
-    whole = {"run_id" if info.parent_id else "session_id": session_id}
     page = StoryPage(
         items=[StoryLine(index=i, **{name: getattr(lines[i], name) for name in fields}) for i in range(start, end)],
         next=str(start) if start else None,
         events=story.last.seq if story.last else 0,
         runs=len(story.teller.runs),
+        child_runs=sum(len(each.teller.runs) for each in story.below()),
         tokens=tokens,
         cost=cost,
-        tree_cost=await _cost(access, **whole) if telling.has_children else None,
         children=[
-            ChildRun(run=run, cost=await _cost(access, run_id=run.id))
+            ChildRun(run=run, cost=await _cost(access, run.id))
             for child in children
             for run in await access.runtime.runs.list(child, tenant_id=access.tenant_id)
         ],
@@ -189,16 +185,16 @@ async def get_story(
     return Response(json.dumps(page.model_dump(mode="json")), media_type="application/json")  # Lone surrogates too.
 
 
-async def _cost(access: Access, **filters: Any) -> Cost:
-    report = await access.runtime.costs.query(tenant_id=access.tenant_id, **filters)
+async def _cost(access: Access, run_id: str) -> Cost:
+    report = await access.runtime.costs.query(run_id=run_id, tenant_id=access.tenant_id)
     return Cost(report.total, dict(report.by_currency), tuple(report.missing))
 
 
-@router.get("/sessions/{session_id}/events/{seq}")
+@router.get("/sessions/{session_id}/events/{seq}", response_model=Event)
 async def get_event(access: Auditor, session_id: PathId, seq: Annotated[int, Path(ge=1, le=2**53)]) -> Response:
     """One event, as `/events` gives it."""
     await access.session(session_id)
-    store = (await access.runtime._parts()).store
+    store = access.parts.store
     for row in await store.read_stream(access.stream(session_id).key, seq - 1, 1):
         return Response((await decode(store, row, exact=True)).event().model_dump_json(), media_type="application/json")
     raise HTTPException(404, f"The session has no event {seq}.")

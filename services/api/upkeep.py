@@ -1,7 +1,7 @@
 """The service itself: health, the caller, projections and lag."""
 
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Request
 
@@ -37,6 +37,65 @@ class ProjectionState(Frozen):
     fault: str | None
 
 
+class StoreStatus(Frozen):
+    url: str
+    log: str
+    generation: int
+    position: int
+
+
+class RelayStatus(Frozen):
+    url: str
+    stream: str
+    position: int | None
+    lag: int | None
+    problem: str | None
+
+
+class ProjectionStatus(Frozen):
+    name: str
+    version: int
+    position: int
+    lag: int
+    problem: str | None
+
+
+class ConsumerLag(Frozen):
+    name: str
+    lag: int
+    tenant_id: str | None
+    position: int | None
+    instances: int | None
+    dead_letters: int | None
+
+
+class WorkerStatus(Frozen):
+    id: str
+    host: str
+    pid: int
+    agents: list[str]
+
+
+class StuckRun(Frozen):
+    id: str
+    tenant_id: str
+    session_id: str
+    agent: str
+    updated_at: datetime
+    problem: str
+
+
+class Status(Frozen):
+    """Whatever has a `problem` needs a person."""
+
+    store: list[StoreStatus]
+    relay: list[RelayStatus]
+    projection: list[ProjectionStatus]
+    consumer: list[ConsumerLag]
+    worker: list[WorkerStatus]
+    stuck_run: list[StuckRun]
+
+
 @probes.get("/health")
 async def health(request: Request) -> Health:
     """The process answers, and no part of it has died. It needs no token."""
@@ -55,13 +114,13 @@ async def ready(request: Request) -> Health:
 
 @router.get("/me")
 async def get_caller(access: Anyone) -> Caller:
-    return Caller(**vars(access.principal), position=await (await access.runtime._parts()).store.last_position())
+    return Caller(**vars(access.principal), position=await access.parts.store.last_position())
 
 
 @router.get("/status")
-async def get_status(access: Operator) -> dict[str, list[dict[str, Any]]]:
+async def get_status(access: Operator) -> Status:
     """As `annalis status`: the store, the relay, projections, consumers, workers and stuck runs."""
-    return await examine(access.runtime, access.tenants)
+    return Status.model_validate(await examine(access.runtime, access.tenants))
 
 
 @router.get("/projections")

@@ -291,8 +291,80 @@ async def test_an_end_user_answers_a_question_and_sees_only_what_is_public(runti
     await expect(page.get_by_text("Talk to shop")).to_be_visible()
     await write(page, "A shirt.")
     await button(page, "Large").click()
-    await expect(page.locator(".said .prose")).to_have_text(["A shirt.", "Large", "Ordered."])
+    await expect(page.locator(".said .prose")).to_have_text(["A shirt.", "Which size?", "Large", "Ordered."])
     assert len(await runtime.runs.list()) == 1
+
+
+async def test_a_session_is_never_handed_to_an_agent_that_nobody_chose(runtime, page, visit):
+    await Agent(name="gone", model=Model(), runtime=runtime).run("Hi.", session_id="s")
+    await runtime.sessions.append("bare", [{"role": "user", "content": "Hi."}])
+    served = await visit("chat?id=bare", *(Agent(name=name, model=Model(name), runtime=runtime) for name in "ab"))
+    await expect(page.get_by_text("This session has no agent yet.")).to_be_visible()
+    await page.goto(f"{served.url}/#/chat?id=s")
+    await expect(page.get_by_text("gone, is not served here")).to_be_visible()
+    await write(page, "More.")
+    await expect(page.get_by_text("Choose an agent first.")).to_be_visible()
+    assert len(await runtime.runs.list()) == 1
+    await page.get_by_label("Agent").select_option("b")
+    await button(page, "Send").click()
+    await expect(page.locator(".said .prose").last).to_have_text("b")
+    await page.reload()
+    await expect(page.get_by_label("Agent")).to_have_value("b")
+
+
+async def test_queued_input_outlasts_a_reload_and_escape_leaves_the_box(runtime, page, visit):
+    await visit("chat", payer(runtime, []), token=token("user", user_id="maya"))
+    await expect(page.get_by_text("Talk to payer")).to_be_visible()
+    await write(page, "Pay.")
+    await expect(page.get_by_text("waiting for a person to decide")).to_be_visible()
+    await write(page, "And this.")
+    await expect(page.locator(".said .prose")).to_have_text(["Pay.", "And this."])
+    await page.reload()
+    await expect(page.locator(".said .prose")).to_have_text(["Pay.", "And this."])
+    await expect(page.get_by_label("Message")).to_be_focused()
+    await page.keyboard.press("Escape")
+    await page.keyboard.type("gs")
+    await expect(page.get_by_role("heading", level=1)).to_have_text("Sessions")
+
+
+async def test_a_draft_that_fails_keeps_the_text_that_the_transcript_keeps(page, visit):
+    await visit("chat")
+    script = """async () => {
+        const drafts = new (await import("./console/drafts.js")).Drafts();
+        for (const [message_id, text] of [["kept", "Hel"], ["dropped", ""]]) {
+            drafts.take({ type: "message.delta", position: 1, data: { message_id, offset: 0, text: "He" } });
+            drafts.take({ type: "message.failed", position: 2, data: { message_id, text } });
+        }
+        return drafts.list();
+    }"""
+    assert await page.evaluate(script) == [{"key": "kept", "kind": "assistant", "text": "Hel", "open": False}]
+
+
+async def test_an_approver_sees_and_counts_runs_that_wait_and_each_doubt_once(runtime, page, visit):
+    @tool(effect="external")
+    async def ship() -> str:
+        raise TimeoutError
+
+    paid, flow = [], Workflow("flow", [SignalStep("go")], runtime=runtime)
+    await paused(agent := payer(runtime, paid), "decided")
+    await runtime.approvals.approve((await runtime.approvals.list_pending())[0].id)
+    await paused(flow, "signal")
+    with pytest.raises(RunSuspended) as pause:
+        await Agent(name="post", model=Model(call("ship")), tools=[ship], runtime=runtime).run(
+            "x", session_id="s", user_id="maya"
+        )
+    await runtime.sessions.fork(pause.value.session_id)
+    await runtime.runs.cancel(pause.value.run_id)
+    await visit("inbox", agent, flow, token=token("approver"))
+    await expect(page).to_have_title("(3) Inbox · Annalis")
+    await expect(page.locator(".card .about")).to_have_text(["Agent post · user maya · just now"])
+    await expect(page.locator(".card").get_by_role("button")).to_have_text(["It took effect", "It did not"])
+    await expect(page.locator("tbody").get_by_role("button")).to_have_text(["Send a signal", "Resume run"])
+    await button(page, "It took effect").click()
+    await button(page, "Resume run").click()
+    await expect(page).to_have_title("(1) Inbox · Annalis")
+    await until(runtime, "run.completed")
+    assert len(paid) == 1 and await runtime.runs.list_uncertain() == []
 
 
 async def test_spend_keeps_currencies_apart_and_the_unpriced_unknown(runtime, page, visit):
@@ -343,7 +415,7 @@ async def test_a_tree_is_decided_and_walked(runtime, page, visit, store_path):
     await runtime.approvals.approve((await runtime.approvals.list_pending())[0].id)
     each = (USAGE.input_tokens + USAGE.output_tokens) / 1000
     await expect(children).to_contain_text(re.compile(f"completed.*{4 * each:g}0? USD"))
-    await expect(page.locator(".figure", has_text="With child runs")).to_contain_text(f"{6 * each:g}")
+    await expect(page.locator(".figure", has_text="Cost")).to_contain_text(f"{6 * each:g}")
     await page.get_by_label("Open the child run").first.click()
     await expect(children).to_contain_text("payer")
     await expect(button(page, "Fork here")).to_be_hidden()

@@ -2,12 +2,14 @@ import asyncio
 
 import pytest
 
-from annalis import Agent
+from annalis import Agent, HitlInterrupt
 from annalis.kernel.ids import Stream
 from annalis.services.report.story import Story
+from annalis.services.report.tree import Tree
 from annalis.services.transcript import Teller
 from tests.http.serving import serving
-from tests.stage import Model, events, sql
+from tests.stage import Model, events, recording, sql
+from tests.trees.cast import chain
 
 
 @pytest.fixture
@@ -41,6 +43,20 @@ async def test_pages_lead_back_through_the_whole_story(runtime, served, say):
         told = texts(page) + told
     assert told == [line.text async for line in Story(runtime, Stream.session("s", "default")).lines()]
     assert (page["runs"], page["tokens"], page["cost"]["total"]) == (3, "30 tokens in, 15 out", None)
+
+
+async def test_totals_include_child_runs_as_they_go_on(runtime, served):
+    root = chain(runtime, [recording("pay", [], requires_approval=True)])
+    with pytest.raises(HitlInterrupt) as pause:
+        await root.run("x", session_id="s")
+    assert (await story(served))["tokens"] == "30 tokens in, 15 out"
+    await runtime.approvals.approve(pause.value.requests[0].id)
+    await root.resume("s")
+    page = await story(served)
+    assert (page["runs"], page["child_runs"], page["tokens"]) == (1, 2, "60 tokens in, 30 out")
+    assert texts(page) == [
+        line.text async for line in Tree(runtime, Stream.session("s", "default")).lines() if not line.path
+    ]
 
 
 async def test_a_page_can_end_at_an_event_or_with_a_run(served, say):

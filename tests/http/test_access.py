@@ -38,6 +38,7 @@ RULES = {
     "GET /v1/agents": Rule("user approver auditor"),
     "POST /v1/runs": Rule("user", body=RUN),
     "GET /v1/runs": Rule("user auditor", query="session_id={session_id}"),
+    "GET /v1/waiting-runs": Rule("approver auditor"),
     "GET /v1/runs/{run_id}": Rule("user approver auditor"),
     "POST /v1/runs/{run_id}/steer": Rule("user", body={"input": "more"}),
     "POST /v1/runs/{run_id}/cancel": Rule("user"),
@@ -259,7 +260,7 @@ async def test_an_end_user_reads_only_public_messages(runtime, store_path):
             replies.append(await answer(http.get(f"/runs/{run['id']}", headers=ann)))
         public = await streamed(http, ann)
         assert "SECRET" not in json.dumps([replies, public, await streamed(http, ann, types="*")])
-        assert {event["type"] for event in public} == {"message.started", "message.completed"}
+        assert {event["type"].partition(".")[0] for event in public} == {"message", "run"}
         said = (await answer(http.get(f"/sessions/{fork['id']}/messages", headers=ann)))["items"]
         assert [each["content"] for each in said[:3]] == ["Hi", "Looking.", "Found."] and len(said) == 4
         everything = json.dumps(await streamed(http))
@@ -374,6 +375,34 @@ async def test_tenant_and_actor_come_from_the_token(runtime, store_path):
         await answer(http.post("/runs", json=RUN, headers=carol), 202)
         written = await streamed(http, after=start, types="approval.*,tool.reconciled,run.queued")
         assert [(event["tenant_id"], event["actor"]) for event in written] == [("acme", "carol")] * 3
+
+
+async def test_a_token_for_every_tenant_finds_an_id_in_one_tenant_by_every_filter(runtime):
+    ids = await ids_of_ann(runtime) | {"doubt": "ann-pay", "job": "ann-later"}
+    listings = "runs?session_id={session_id} runs?user_id=ann sessions?user_id=ann approvals?session_id={session_id}"
+    listings += " approvals?run_id={run_id} uncertain-calls?session_id={doubt} jobs?session_id={job}"
+    async with serving(runtime) as served:
+        http = served.http
+        for path in listings.format(**ids).split():
+            assert (await answer(http.get(f"/{path.partition('?')[0]}")))["items"], path
+            assert not (await answer(http.get(f"/{path}")))["items"], path
+            assert (await answer(http.get(f"/{path}&tenant=acme")))["items"], path
+        for name in ("session_id", "run_id"):
+            assert not await streamed(http, **{name: ids[name]})
+            assert await streamed(http, tenant="acme", **{name: ids[name]})
+        for route, name in product(("costs", "charges"), ("session_id", "run_id", "user_id")):
+            await answer(http.get(f"/{route}?{name}={ids[name]}"), 404)
+            await answer(http.get(f"/{route}?{name}=absent&tenant=acme"), 404)
+            await answer(http.get(f"/{route}?{name}={ids[name]}&tenant=acme"))
+
+
+async def test_a_token_for_every_tenant_must_name_one_to_erase_a_user(runtime, store_path):
+    for tenant in ("default", "acme"):
+        await agent_of(runtime).run("Hi", session_id="s", user_id="ann", tenant_id=tenant)
+    async with serving(runtime) as served:
+        assert "?tenant=" in (await answer(served.http.delete("/users/ann"), 422))["detail"]
+        erased = await answer(served.http.delete("/users/ann?tenant=acme"))
+    assert erased["sessions"] == [{"tenant_id": "acme", "id": "s"}] and await runtime.sessions.messages("s")
 
 
 def test_a_token_lasts_no_longer_than_its_principal():

@@ -467,7 +467,7 @@ async def test_refusals_are_problems_and_start_nothing(runtime):
         assert await post(request(), agent="b") == 404
         assert [await post(request(), role) for role in ("approver", "auditor")] == [403, 403]
         assert [await post(body, user_id="bob") for body in (first, request(messages=[]))] == [404, 404]
-        assert [await post(request(threadId=name, messages=[])) for name in ("nobody's", "new")] == [404, 404]
+        assert [await post(request(threadId=name, messages=[])) for name in ("nobody's", "new")] == [404, 200]
         assert await post(first | {"threadId": "other"}) == 409
         for body in (
             {},
@@ -555,3 +555,28 @@ async def test_a_workflow_is_held_for_its_signal(chat, runtime, roles):
         assert await client.run(resume=[{"interruptId": held["id"], "status": "resolved"}]) == "success"
         assert client.said[-1] == ("assistant", "Gone.")
         assert ("SECRET" in json.dumps(client.events)) == (roles == "admin")
+
+
+async def test_a_thread_that_has_not_begun_is_restored_as_empty(chat_on_both_databases, runtime):
+    async with chat_on_both_databases("Hello.") as client:
+        assert (await client.run(), client.said, await events(runtime)) == ("success", [], [])
+        assert (await client.run("Hi."), client.said[-1]) == ("success", ("assistant", "Hello."))
+
+
+async def test_the_questions_of_two_children_come_one_at_a_time(chat_on_both_databases, runtime):
+    def asker(name):
+        def reply(options):
+            said = options.messages[-1].text
+            return f"{name}={said}" if said in ("B", "C") else call("ask_user", question=f"{name}?")
+
+        return Agent(name=name, model=Model(reply), middleware=[ask_user()])
+
+    team = Team("a", [asker("b"), asker("c")], mode="broadcast", model=leader(), runtime=runtime)
+    async with chat_on_both_databases(agent=team) as client:
+        await client.run("Go.")
+        for _ in range(2):
+            (asked,) = client.interrupts
+            assert asked["message"] in ("b?", "c?")
+            payload = {"answer": asked["message"][0].upper()}
+            await client.run(resume=[{"interruptId": asked["id"], "status": "resolved", "payload": payload}])
+        assert "b=B" in client.said[-1][1] and "c=C" in client.said[-1][1]

@@ -78,7 +78,7 @@ async def test_a_retry_does_not_glue_two_answers_together(store_url, elsewhere):
                 data = event["data"]
                 if event["type"] == "message.failed":
                     del view[data["message_id"]]
-                else:
+                elif event["type"].startswith("message."):
                     so_far = view.get(data["message_id"], "")[: data.get("offset", 0)]
                     view[data["message_id"]] = so_far + data.get("text", "")
             assert list(view.values()) == ["Hello"] == [run["text"]]

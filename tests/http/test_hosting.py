@@ -100,7 +100,7 @@ async def test_a_host_authenticates_in_its_own_way(runtime, store_path, is_async
         assert "SECRET" not in str(await answer(http.get("/me", headers={"X-User": "broken"}), 500))
 
 
-@pytest.mark.parametrize("origins", [[], ["https://app.example"]])
+@pytest.mark.parametrize("origins", [[], ["https://app.example"], ["https://app.example/"]])
 async def test_only_the_named_origins_may_call_it(runtime, store_path, origins):
     async with serving(runtime, origins=origins) as served:
         for origin in ("https://app.example", "https://app.example.org"):
@@ -112,7 +112,7 @@ async def test_only_the_named_origins_may_call_it(runtime, store_path, origins):
                 await served.http.get("/events?follow=false", headers={"Origin": origin}),
             ]
             allowed = [response.headers.get("access-control-allow-origin") for response in responses]
-            assert allowed == [origin if origin in origins else None] * 3
+            assert allowed == [origin if {origin, f"{origin}/"} & {*origins} else None] * 3
 
 
 @pytest.mark.parametrize(

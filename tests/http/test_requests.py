@@ -129,14 +129,15 @@ async def test_pages_have_no_gap_and_no_repeat(runtime):
 
 
 async def test_any_id_can_be_named_in_a_path(runtime):
-    names = ["a/b", "a%2Fb", "100%", "%25", "a b?#", "é😀", "/", "x/messages", "a\nb", "'; --", "..", "x" * 256]
+    names = ["a/b", "a%2Fb", "100%", "%25", "a b?#", "é😀", "/", "x/messages", "a\nb", "'; --", "...", "x" * 256]
     async with serving(runtime, Agent(name="a", model=Model(), runtime=runtime)) as served:
         for name in names:
             body, part = RUN | {"session_id": name, "user_id": name}, quote(name, safe="").replace(".", "%2E")
             await answer(served.http.post("/runs?wait=30", json=body), 202)
             assert (await answer(served.http.get(f"/sessions/{part}")))["id"] == name
             assert {event["session_id"] for event in await streamed(served.http, session_id=name)} == {name}
-            assert [each["id"] for each in (await answer(served.http.delete(f"/users/{part}")))["sessions"]] == [name]
+            erased = await answer(served.http.delete(f"/users/{part}?tenant=default"))
+            assert [each["id"] for each in erased["sessions"]] == [name]
 
 
 async def test_ids_that_cannot_be_stored_are_refused(runtime):

@@ -7,10 +7,11 @@ import asyncio
 import os
 import sys
 
+import jsonschema
 import pytest
 
 from annalis.services.api import Limits
-from tests.http.serving import SECRET, serving
+from tests.http.serving import SECRET, answer, serving, streamed
 from tests.http.test_access import agent_of, ids_of_ann
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
@@ -24,12 +25,25 @@ async def test_fields_are_described(runtime, store_path):
         ("NewRun", "session_id", "a new one"),
         ("RunState", "detail", "Why it is suspended"),
         ("Page_SessionInfo_", "next", "next page"),
-        ("SessionSnapshot", "position", "watermark"),
+        ("Snapshot", "position", "watermark"),
         ("ErasureReport", "forks", "inherited"),
     ):
         assert text in schemas[name]["properties"][field]["description"]
     refusal = document["paths"]["/v1/runs"]["post"]["responses"]["4XX"]["content"]["application/problem+json"]
     assert "ErrorCode" in refusal["schema"]["properties"]["code"]["description"]
+
+
+async def test_events_and_the_status_have_schemas(runtime, store_path):
+    await ids_of_ann(runtime)
+    async with serving(runtime, agent_of(runtime)) as served:
+        document, status = served.service.app.openapi(), await answer(served.http.get("/status"))
+        found = await streamed(served.http)
+    routes = document["paths"]
+    assert "#/components/schemas/Event" in str(routes["/v1/events"]["get"]["responses"]["200"])
+    assert "#/components/schemas/Status" in str(routes["/v1/status"]["get"]["responses"]["200"])
+    examples = [("Status", status), ("Event", found[0]), *((event["type"], event["data"]) for event in found)]
+    for name, value in examples:
+        jsonschema.Draft202012Validator(document | {"$ref": f"#/components/schemas/{name}"}).validate(value)
 
 
 @pytest.mark.parametrize("real_ids", [True, False])

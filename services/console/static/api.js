@@ -48,6 +48,8 @@ export async function post(route, query, body = {}, headers = {}) {
   return (await request(route, query, options)).json();
 }
 
+export const freshKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
 /** A number that JavaScript would change keeps its digits, and `JSON.stringify` writes them back. */
 export function parseExactly(text) {
   return JSON.parse(text, (_, value, context) => {

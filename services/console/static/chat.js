@@ -1,7 +1,7 @@
 // A conversation with a served agent.
 
 import { href, remember, sessionHref } from "./address.js";
-import { get, may, path, post } from "./api.js";
+import { freshKey, get, may, path, post } from "./api.js";
 import { following, h, show, sync } from "./dom.js";
 import { Drafts } from "./drafts.js";
 import { plural, when, words } from "./format.js";
@@ -14,14 +14,14 @@ import { action, badge, button, empty, heading, resumeButton, toast } from "./wi
 const SHOWN = 200;
 const OPEN = ["queued", "running", "suspended"];
 
-const freshKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
-
 export function chat(view) {
   let { id, tenant } = view.params;
-  let [agents, messages, run, unread, key, shown, refresh] = [null, [], null, [], freshKey(), SHOWN, () => {}];
+  let [agents, messages, run, queued, key, shown, refresh] = [null, [], null, [], freshKey(), SHOWN, () => {}];
+  let owner; // The agent of the session's latest run: null if it has none, and undefined until that is known.
   const drafts = new Drafts();
   const [log, status, link] = [h("ol.pane", { "aria-label": "Conversation", tabindex: 0 }), h("div", { role: "status" }), h("span")];
   const picker = h("select", { "aria-label": "Agent", hidden: true, onchange: () => draw() });
+  const choice = h("div", { role: "status" });
   const box = h("textarea", {
     rows: 2, "aria-label": "Message", placeholder: "Write a message", title: "Enter sends. Shift+Enter starts a line.", "data-first": true,
     oninput: () => (key = freshKey()), // Sending the same text again after a failure cannot start a second run.
@@ -36,29 +36,33 @@ export function chat(view) {
     if (!text.trim()) return;
     await send(text);
     if (box.value.startsWith(text)) box.value = box.value.slice(text.length);
-    key = freshKey();
   }, "primary");
 
   async function send(input) {
-    if (run?.question) await post(path`runs/${run.id}/steer`, { tenant }, { input });
+    if (run?.question) await post(path`runs/${run.id}/steer`, { tenant }, { input }, { "Idempotency-Key": key });
     else {
-      if (!picker.value) return Promise.reject(new Error("No agent is served here."));
+      if (!picker.value) {
+        picker.focus();
+        throw new Error(agents?.length === 0 ? "No agent is served here." : "Choose an agent first.");
+      }
       const started = await post("runs", { tenant }, { agent: picker.value, input, session_id: id }, { "Idempotency-Key": key });
-      unread.push({ key: started.id, kind: "user", text: input, open: true });
       if (!id && !view.signal.aborted) {
-        [id, tenant] = [started.session_id, started.tenant_id];
+        [id, tenant, owner] = [started.session_id, started.tenant_id, started.agent];
         remember({ id, tenant });
         watch();
       }
     }
+    key = freshKey();
     draw(true);
     refresh(true);
   }
 
   function draw(jump) {
     const hidden = Math.max(messages.length - shown, 0);
-    const items = [...(hidden ? [{ key: "earlier", hidden }] : []), ...messages.slice(hidden), ...drafts.list(), ...unread];
+    const items = [...(hidden ? [{ key: "earlier", hidden }] : []), ...messages.slice(hidden), ...drafts.list(), ...queued];
     if (!items.length && agents && !id) items.push({ key: "welcome", agent: agents.find((each) => each.name === picker.value) });
+    show(choice, id && owner !== undefined && agents?.length > 0 && !picker.value && { owner }, () => h("p.progress.quiet",
+      owner ? ["This session's agent, ", exact(owner), ", is not served here."] : "This session has no agent yet.", " Choose one to go on with."));
     following(log, () => sync(log, items, (item) => item.key, (item) => {
       if (item.key === "welcome") return h("li", welcome(item.agent));
       if (!item.hidden) return bubble(item);
@@ -80,13 +84,19 @@ export function chat(view) {
       const now = await snapshot();
       const runId = now.run_id ?? items[0]?.id;
       run = runId && await get(path`runs/${runId}`, { tenant }, view.signal);
-      if (seen === undefined) loaded.then(() => agents.some((each) => each.name === agent) && (picker.value = agent));
-      [seen, messages] = [position, now.messages.flatMap(parts)];
-      unread = unread.filter((sent) => !items.some((each) => each.id === sent.key && each.status !== "queued"));
+      await loaded;
+      if (owner === undefined) {
+        owner = agent;
+        if (!picker.value && agents.some((each) => each.name === agent)) picker.value = agent;
+      }
+      [seen, messages] = [position, now.messages.flatMap((message, index) => parts(message, index, now.questions))];
+      queued = now.queued.flatMap((message, index) => parts(message, `queued ${index}`)).map((part) => ({ ...part, open: true }));
+      // A child's question, or a team's, is not among the messages.
+      const isSaid = Boolean(run?.question && messages.at(-1)?.text.endsWith(run.question.question));
       drafts.settle(now);
-      following(log, () => show(status, run, (each) => progress(each, tenant, (answer) => send(answer).then(() => box.focus()))));
+      following(log, () => show(status, run && { ...run, isSaid }, (each) => progress(each, tenant, (answer) => send(answer).then(() => box.focus()))));
       draw();
-    }, { every: may("auditor") ? 30 : 1.5, gap: 0.1 }); // An end user's stream tells of messages only, not of the run.
+    }, { every: may("auditor") ? 30 : 10, gap: 0.1 }); // An end user's stream does not tell of a decision.
     const start = async () => {
       const now = await snapshot();
       drafts.reset(now);
@@ -102,6 +112,8 @@ export function chat(view) {
 
   const loaded = get("agents").then(({ items }) => {
     agents = items;
+    // Another agent has other tools and guardrails, so a session is never handed to one that nobody chose.
+    if (id) picker.append(h("option", { value: "", disabled: true, selected: true }, "Choose an agent"));
     picker.append(...agents.map(({ name }) => h("option", { value: name }, name)));
     picker.hidden = !agents.length;
     draw();
@@ -113,16 +125,16 @@ export function chat(view) {
 
   return [
     heading("Chat", picker, link, h("a.button", { href: href("chat", { new: Date.now() }) }, "New chat")),
-    h("section.panel.chat", log, status, h("div.composer", box, submit)),
+    h("section.panel.chat", log, status, choice, h("div.composer", box, submit)),
   ];
 }
 
-function parts({ role, content, tool_name }, index) {
+function parts({ role, content, tool_name }, index, questions = {}) {
   const calls = typeof content === "string" ? [] : content.filter((block) => block.type === "tool_call");
   const text = contentText(content);
   return [
     { kind: role === "tool" ? "result" : role, text: role === "tool" ? `${tool_name}: ${text.slice(0, 300)}` : text },
-    ...calls.map((call) => ({ kind: "call", text: call.name })),
+    ...calls.map((call) => (Object.hasOwn(questions, call.id) ? { kind: "assistant", text: questions[call.id] } : { kind: "call", text: call.name })),
   ].filter((part) => part.text).map((part, i) => ({ ...part, key: `${index}.${i}` }));
 }
 
@@ -142,16 +154,13 @@ function cause(run) {
 function progress(run, tenant, answer) {
   const open = OPEN.includes(run.status);
   const decidable = ["approval", "outcome_unknown"].includes(run.detail);
-  const awaited = run.pending.length + run.signals.length;
-  const stopped = run.status === "suspended" && !run.question && run.detail !== "timer"
-    && (decidable || run.detail === "signal" ? may("approver", "auditor") && !awaited : true);
   return h("div.progress.tools",
     run.question
-      ? [h("strong", prose(run.question.question)), run.question.options.map((option) => action(prose(option), () => answer(option)))]
-      : [badge(run.status), run.status !== "completed" && h("span.quiet", decidable ? "waiting for a person to decide" : cause(run))],
+      ? [!run.isSaid && h("strong", prose(run.question.question)), run.question.options.map((option) => action(prose(option), () => answer(option)))]
+      : [badge(run.status), run.status !== "completed" && h("span.quiet", decidable ? (run.stalled ? "decided, and waiting to be resumed" : "waiting for a person to decide") : cause(run))],
     run.handoff_chain.length > 1 && h("span.quiet", "with ", exact(run.handoff_chain.at(-1))),
     run.signals.length > 0 && may("approver") && signalButton(run.id, tenant),
     run.pending.length > 0 && h("a", { href: href("inbox") }, "Open the inbox"),
-    stopped && resumeButton(run.id, tenant),
+    run.resumable && resumeButton(run.id, tenant),
     open && action("Cancel run", () => post(path`runs/${run.id}/cancel`, { tenant }), "plain danger"));
 }

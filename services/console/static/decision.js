@@ -3,7 +3,7 @@
 import { sessionHref } from "./address.js";
 import { may, parseExactly, path, post } from "./api.js";
 import { h, show } from "./dom.js";
-import { when } from "./format.js";
+import { plural, when } from "./format.js";
 import { announce } from "./live.js";
 import { exact, json, jsonText, prose } from "./text.js";
 import { action, badge, button, resumeButton } from "./widgets.js";
@@ -23,7 +23,7 @@ export function card(call) {
     problem.textContent = "";
     try {
       const sent = body();
-      await post(route, { tenant }, sent);
+      await post(route, { tenant, forks: call.unknown }, sent);
       if (sent.args) shown.replaceChildren(json(sent.args));
       self.settle(outcome, kind === "danger" ? "bad" : "good");
     } catch (error) {
@@ -55,18 +55,22 @@ export function card(call) {
   function reconciliation() {
     const as = (name, outcome, said) =>
       decide(name, path`uncertain-calls/${call.id}/reconcile`, () => ({ outcome, result: (outcome !== "retry" && note.value) || null }), said);
-    return [as("It took effect", "done", "Recorded as done"), as("It did not", "failed", "Recorded as failed"), as("Run it again", "retry", "To be run again")];
+    return [as("It took effect", "done", "Recorded as done"), as("It did not", "failed", "Recorded as failed"), call.can_retry && as("Run it again", "retry", "To be run again")];
   }
 
-  controls.append(note, ...(call.unknown ? reconciliation() : approval()));
+  controls.append(note, ...(call.unknown ? reconciliation() : approval()).filter(Boolean));
   const self = {
     call,
     element: h("article.panel.card", { tabindex: -1, "data-item": true, "aria-label": call.tool },
       h("header", h("h2.id", exact(call.tool)), state, resume,
         h("span.origin.quiet", may("auditor") ? h("a", { href: sessionHref(call.session_id, tenant) }, place) : place,
           " · ", exact(tenant), call.expires_at && [" · expires ", when(call.expires_at)])),
+      h("p.quiet.about", [call.agent && ["Agent ", exact(call.agent)], call.user_id && ["user ", exact(call.user_id)], call.since && when(call.since)]
+        .filter(Boolean).map((part, i) => [i > 0 && " · ", part])),
       call.path.length > 0 && h("p.quiet", "In ", may("auditor") ? h("a", { href: sessionHref(call.child_run_id, tenant) }, agents) : agents),
       call.unknown && h("p", "It was started, and may or may not have taken effect. Find out, and record what happened."),
+      call.unknown && !call.can_retry && h("p.quiet", "It cannot run again: its run has ended, or this session is a fork."),
+      call.forks.length > 0 && h("p.quiet", `What happened is also recorded in ${plural(call.forks.length, "fork")}.`),
       Boolean(call.reason) && h("p", prose(call.reason)),
       shown, problem, may("approver") && controls),
     /** A card's own outcome replaces the mere news that it is gone, which may arrive first. */
@@ -78,7 +82,7 @@ export function card(call) {
       state.replaceChildren(badge(outcome, tone));
     },
     offerResume(resumable) {
-      self.resumable = resumable && may("approver");
+      self.resumable = resumable;
       show(resume, self.resumable, () => resumeButton(call.run_id, tenant));
     },
   };

@@ -15,6 +15,7 @@ export class Drafts {
       // An offset counts code points, which a string's length does not.
       if (data.offset <= points.length) this.#texts.set(id, { points: [...points.slice(0, data.offset), ...data.text], phase: data.phase });
     } else if (type === "message.completed") this.#texts.set(id, { points: [...data.text], phase: data.phase, ended: position });
+    else if (type === "message.failed" && data.text) this.#texts.set(id, { points: [...data.text], ended: position }); // The transcript keeps that.
     else if (type === "message.failed") this.#texts.delete(id);
     else if (type === "session.erased") this.#texts.clear();
   }

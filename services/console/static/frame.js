@@ -39,10 +39,11 @@ export function frame(signal, signOut) {
   listenToKeys(views, signal);
   if (links.has("inbox")) {
     keepFresh({ signal, report() {} }, async () => {
-      const { calls, more } = await waiting(signal);
-      unread.textContent = calls.length ? `${calls.length}${more ? "+" : ""}` : "";
+      const { calls, runs, more } = await waiting(signal);
+      const total = calls.length + runs.length;
+      unread.textContent = total ? `${total}${more ? "+" : ""}` : "";
       retitle();
-    }, { on: /^(approval|tool|session)\./, every: may("auditor") ? 30 : 3, gap: 1, whenHidden: true });
+    }, { on: /^(approval|tool|run|session)\./, every: may("auditor") ? 30 : 3, gap: 1, whenHidden: true });
   }
   return {
     open(name, content) {

@@ -8,6 +8,9 @@ export function listenToKeys(views, signal) {
   let previous;
   addEventListener("keydown", (event) => {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
+    // In a search box, Esc first clears the text.
+    const leaves = event.target.matches("textarea, select, input") && !(event.target.type === "search" && event.target.value);
+    if (event.key === "Escape" && leaves && !event.isComposing && !event.target.closest("dialog")) event.target.blur();
     if (event.target.closest("input:not([type=range]), textarea, select, dialog")) return;
     const view = previous === "g" && views.find(([, { key }]) => key === event.key);
     previous = event.key;
@@ -32,7 +35,7 @@ export function showKeys(views) {
     ["/", "Search, or write"],
     ["j k", "Next and previous item"],
     ["← →", "Move through time, on the slider"],
-    ["Esc", "Close a dialog"],
+    ["Esc", "Leave a text box, or close a dialog"],
   ];
   const caps = ([names]) => names.split(" ").map((name) => h("kbd", name));
   dialog("Keys", tableOf([["Keys", caps], ["What they do", ([, effect]) => effect]], keys)).classList.add("small");

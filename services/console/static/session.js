@@ -75,9 +75,9 @@ export function session(view) {
       get(route, { tenant }, view.signal),
       get(`${route}/story`, { tenant, at, limit: LINES, cursor: cursors.at(-1) }, view.signal),
     ]);
-    [events, next, hasChildren] = [story.events, story.next, story.tree_cost !== null];
+    [events, next, hasChildren] = [story.events, story.next, story.child_runs > 0];
     place();
-    show(facts, { ...info, runs: story.runs, tokens: story.tokens, cost: story.cost, whole: story.tree_cost }, summary);
+    show(facts, { ...info, runs: story.runs, tokens: story.tokens, cost: story.cost, children: story.child_runs }, summary);
     show(below, story.children.length > 0 && story.children, childRuns);
     show(chat, may("user") && !info.parent_id, () => h("a.button", { href: href("chat", { id, tenant }) }, "Open in chat"));
     fork.hidden = Boolean(info.parent_id);
@@ -118,9 +118,9 @@ const summary = (info) => h("div.figures",
   figure("User", exact(info.user_id ?? "–")),
   figure("Tenant", exact(info.tenant_id)),
   figure("Runs", count(info.runs)),
+  info.children > 0 && figure("Child runs", count(info.children)),
   figure("Usage", info.tokens),
   figure("Cost", cost(info.cost.known, info.cost.missing)),
-  info.whole && figure("With child runs", cost(info.whole.known, info.whole.missing)),
   figure("Began", when(info.created_at)));
 
 /** The other sessions that this one leads to. */
