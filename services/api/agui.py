@@ -26,6 +26,7 @@ from annalis.services.api.access import Access, PathId, User
 from annalis.services.api.agui_events import Translation
 from annalis.services.api.agui_interrupts import interrupts, registered, resume
 from annalis.services.api.agui_messages import input_of, trailing_input
+from annalis.services.api.conversation import questions_of
 from annalis.services.api.events import STREAMED
 from annalis.services.api.hub import Filter
 from annalis.services.api.problems import Problem
@@ -107,6 +108,7 @@ class _Exchange:
         try:
             if self._refusal:
                 raise self._refusal
+            translation.questions = await questions_of(self._engine.store, self._stream, self._seq)
             yield _frames(translation.open(self._catch_up))
             async with aclosing(self._follow()) as news:
                 async for chunk in news:

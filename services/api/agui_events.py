@@ -11,6 +11,7 @@ from annalis.kernel.log.reading import Entry
 from annalis.kernel.values import plain
 from annalis.services.api.access import Access
 from annalis.services.api.agui_messages import FROM_LOG, conversation, history, shown
+from annalis.services.api.conversation import question_in
 
 Events = Iterator[ui.BaseEvent]
 
@@ -29,6 +30,8 @@ class Translation:
         self._children: dict[str, str] = {}
         """The child runs that have been announced and not ended, by their calls."""
         self._replaced = False
+        self.questions: dict[str, str] = {}
+        """What the session's calls have asked the user."""
 
     def open(self, catch_up: bool) -> Events:
         if catch_up:
@@ -57,6 +60,8 @@ class Translation:
                 yield from self._end(event.message_id)
                 if withdrawn:
                     yield from self.snapshot()
+            case ev.QuestionAsked():
+                self.questions |= question_in(event)
             case ev.RunSteered():
                 yield from self.snapshot()
             case ev.RunInput() if self._replaced:  # That snapshot lacked this input, or had it in an earlier place.
@@ -75,7 +80,7 @@ class Translation:
 
     def snapshot(self) -> Events:
         """A client leaves the messages that it has where they are, so those out of order are first taken away."""
-        messages = history(self._access, self.state)
+        messages = history(self._access, self.state, self.questions)
         messages += [ui.AssistantMessage(id=id, content=text) for id, text in self._texts.items()]
         answered = max((index for index, each in enumerate(messages) if each.role != "user"), default=0)
         agreed = 0

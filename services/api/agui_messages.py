@@ -1,7 +1,7 @@
 """Messages between AG-UI's form and ours."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ag_ui import core as ui
@@ -54,18 +54,27 @@ def _block(part: ui.ContentPart) -> dict[str, Any]:
     return {"type": _BLOCKS[part.type], part.source.type: part.source.value, "media_type": part.source.mime_type}
 
 
-def history(access: Access, state: State) -> list[ui.Message]:
+def history(access: Access, state: State, questions: Mapping[str, str]) -> list[ui.Message]:
     """The transcript, and behind it the input that is stored and has yet to join it."""
     waiting = [*state.inbox, *unread_input(state)]
-    return [*shown(access, state.transcript.messages(), 0), *shown(access, waiting, 0, f"{FROM_LOG}next_")]
+    return [
+        *shown(access, state.transcript.messages(), 0, questions=questions),
+        *shown(access, waiting, 0, f"{FROM_LOG}next_"),
+    ]
 
 
-def shown(access: Access, messages: Sequence[ChatMessage], start: int, prefix: str = FROM_LOG) -> list[ui.Message]:
+def shown(
+    access: Access,
+    messages: Sequence[ChatMessage],
+    start: int,
+    prefix: str = FROM_LOG,
+    questions: Mapping[str, str] = {},
+) -> list[ui.Message]:
     """What the caller may see of the transcript's messages from the index `start`."""
     return [
         _message(each, f"{prefix}{index}")
         for index, message in enumerate(messages, start)
-        for each in visible(access, [message])
+        for each in visible(access, [message], questions)
     ]
 
 

@@ -35,15 +35,19 @@ def unread_input(state: State) -> list[ChatMessage]:
 
 async def questions_of(store: Store, stream: Stream, seq: int = maxsize) -> dict[str, str]:
     """What calls have asked the user up to that event, by their ids. A fork has those of the turns it inherited."""
-    questions = {}
+    questions: dict[str, str] = {}
     for own, end in [(stream, seq), *[(parent, fork.at) async for parent, fork in ancestors(store, stream)]]:
         after = 0
         while rows := await store.read_stream(own.key, after, types=[QuestionAsked.type]):
             for row in (row for row in rows if row.seq <= end):
-                if isinstance(asked := (await decode(store, row)).data, QuestionAsked) and asked.args:
-                    questions[asked.call_id] = asked.args.get("question", "")
+                questions |= question_in((await decode(store, row)).data)
             after = rows[-1].seq
     return questions
+
+
+def question_in(event: object) -> dict[str, str]:
+    """There is none once it has been erased."""
+    return {event.call_id: event.args.get("question", "")} if isinstance(event, QuestionAsked) and event.args else {}
 
 
 async def ancestors(store: Store, stream: Stream) -> AsyncIterator[tuple[Stream, SessionForked]]:

@@ -398,7 +398,12 @@ async def test_a_question_is_answered_once_or_dismissed(chat, runtime):
         assert (question["reason"], question["message"]) == ("input_required", "Which?")
         for _ in range(2):
             assert await client.run(resume=[resolved(question, answer="red")]) == "success"
-            assert client.said == [("user", "paint"), ("user", "red"), ("assistant", "So red.")]
+            assert client.said == [
+                ("user", "paint"),
+                ("assistant", "Which?"),
+                ("user", "red"),
+                ("assistant", "So red."),
+            ]
         assert len(await runtime.runs.list()) == 1
 
         await client.run("paint")
