@@ -261,10 +261,10 @@ class Agent:
             agent._reopen()
 
     def _is_busy(self) -> bool:
-        """A child runs in its root's runtime, whichever that is. Each copy of a blueprint has the same `chain`."""
+        """A child runs in its root's runtime, whichever that is."""
         engines = [parts.engine for wiring in _OPEN.copy() if (parts := wiring.if_open)]
         return bool(self._calls) or any(
-            blueprint.chain is self._made.chain
+            blueprint.origin is self._made.origin
             for engine in engines
             for driver in engine._drivers.copy()
             for blueprint in driver._successors.copy().values()

@@ -1,6 +1,8 @@
 """Input on its way into a session. It is redacted before anything stores it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from annalis.kernel import events as ev
 from annalis.kernel.effects.scope import current_scope
@@ -29,14 +31,18 @@ def redactors_of(given: Redact | Sequence[Redact] | None) -> list[Redactor]:
 
 
 async def redacted(
-    parts: Wiring, stream: Stream, contents: Sequence[MessageContent], more: Sequence[Redactor] = ()
+    parts: Wiring,
+    stream: Stream,
+    contents: Sequence[MessageContent],
+    more: Sequence[Redactor] = (),
+    each: Callable[[Redaction, Any], Any] = Redaction.content,
 ) -> tuple[Sequence[MessageContent], list[ev.EventData]]:
     """The contents, and the events that say what was done to them. A refusal is recorded here, and raised."""
     notes: list[ev.EventData] = []
     if not (redactors := [*parts.redactors, *more]):
         return contents, notes
     try:
-        return list(map(Redaction(redactors, "input", notes.append).content, contents)), notes
+        return list(map(partial(each, Redaction(redactors, "input", notes.append)), contents)), notes
     except GuardrailError:
         journal = await (await parts()).engine.journals.open(stream)
         await journal.append(lambda draft: draft.add(None, notes[-1]))

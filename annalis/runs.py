@@ -1,9 +1,10 @@
 """`runtime.runs`: submitting, finding, awaiting, steering, cancelling and reconciling runs, from any process."""
 
 import builtins
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from hashlib import sha256
 from typing import Any
 
 from annalis.intake import redacted
@@ -11,16 +12,16 @@ from annalis.kernel.actors import actor_or_user
 from annalis.kernel.arguments import chosen, moment_of
 from annalis.kernel.core.admission import takes_steering
 from annalis.kernel.core.interventions import calls_in_doubt, cancel_run, reconcile, release
-from annalis.kernel.core.state import State
-from annalis.kernel.core.terms import Decision, OnBusy, Opening
+from annalis.kernel.core.terms import OnBusy, Opening
 from annalis.kernel.effects.scope import current_scope
 from annalis.kernel.errors import AgentError, ErrorCode, PendingCall
 from annalis.kernel.events import Resolution, RunMode, RunQueued, RunSignalled, RunSteered, ToolReconciled
+from annalis.kernel.guardrails import Redaction, Redactor
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, Tenants, checked_id, is_minted, mint
 from annalis.kernel.journal import Draft
 from annalis.kernel.log.record import prepare
 from annalis.kernel.messages import Input, checked_content
-from annalis.kernel.stores.port import Conflict
+from annalis.kernel.stores.port import Conflict, refuse_if_read_only
 from annalis.kernel.tracing import current_traceparent, span
 from annalis.kernel.values import as_text
 from annalis.kernel.verdict import pending_call
@@ -33,8 +34,9 @@ from annalis.wiring import Wiring
 
 
 class Runs:
-    def __init__(self, parts: Wiring) -> None:
-        self._parts = parts
+    def __init__(self, parts: Wiring, redactors: Sequence[Redactor] = ()) -> None:
+        """Those `redactors` see input after the runtime's."""
+        self._parts, self._redactors = parts, redactors
 
     async def submit(
         self,
@@ -59,7 +61,7 @@ class Runs:
             current_scope.get(),
         )
         given = as_text(input) if isinstance(input, Mapping) else input
-        (content,), notes = await redacted(self._parts, stream, [checked_content(given)])
+        (content,), notes = await redacted(self._parts, stream, [checked_content(given)], self._redactors)
         about = {"gen_ai.agent.name": checked_id("agent_name", agent_name), "gen_ai.conversation.id": stream.id}
         with span(f"submit {agent_name}", "PRODUCER", about | {"annalis.tenant.id": stream.tenant}):
             queued = RunQueued(
@@ -136,25 +138,35 @@ class Runs:
         return decision is not None
 
     async def steer(
-        self, run_id: str, input: Input, *, actor: str | None = None, tenant_id: str = DEFAULT_TENANT
+        self,
+        run_id: str,
+        input: Input,
+        *,
+        request_id: str | None = None,
+        actor: str | None = None,
+        tenant_id: str = DEFAULT_TENANT,
     ) -> str:
         """Add input to a run that has started, which reads it at its next step. It answers any open question.
 
-        The id that it returns is in the `step.started` event of that step.
+        The id that it returns is in the `step.started` event of that step. A `request_id` makes it safe to repeat.
         """
-        engine, stream = (await self._parts()).engine, await self._stream_of(run_id, tenant_id)
-        (content,), notes = await redacted(self._parts, stream, [checked_content(input)])
-        steered = prepare(RunSteered(steer_id=(steer_id := mint("in")), input=content), "The input")
+        stream = await self._stream_of(run_id, tenant_id)
+        (content,), notes = await redacted(self._parts, stream, [checked_content(input)], self._redactors)
+        key = request_id and sha256(checked_id("request_id", request_id).encode()).hexdigest()[:20]
+        steered = prepare(
+            RunSteered(steer_id=(steer_id := f"in_{key}" if key else mint("in")), input=content), "The input"
+        )
 
-        def steer(state: State, _: object) -> Decision:
+        def steer(draft: Draft) -> None:
+            state = draft.state
             if not (state.active and state.active.id == run_id and state.active.cancel_reason is None):
                 problem = "has not started" if any(run.id == run_id for run in state.queue) else "has ended"
                 raise AgentError(ErrorCode.CONFLICT, f"Run {run_id} {problem}, so the input was not added.")
             if not (takes_steering(state) or state.active.suspended == "question"):
                 raise AgentError(ErrorCode.CONFLICT, f"Run {run_id} is a team's or a workflow's, and asks no question.")
-            return Decision(run_id, [steered, *notes])
+            draft.add(run_id, steered, *notes)
 
-        await engine.intervene(stream, steer, actor_or_user(actor))
+        await self._send(stream, steer, actor, request_id, [run_id, content])
         return steer_id
 
     async def signal(
@@ -171,20 +183,28 @@ class Runs:
 
         A `request_id` makes it safe to repeat: in one tenant, the same id is one signal.
         """
-        run, engine = await self.get(run_id, tenant_id=tenant_id), (await self._parts()).engine
+        run = await self.get(run_id, tenant_id=tenant_id)
+        root, stream = run.root_run_id, Stream.session(run.root_session_id, tenant_id)
         signal = RunSignalled(name=checked_id("name", name), at=datetime.now(UTC), data=data)
-        root, event = run.root_run_id, prepare(signal, "The signal")
+        (data,), notes = await redacted(self._parts, stream, [signal.data], self._redactors, Redaction.value)
+        event = prepare(signal.model_copy(update={"data": data}), "The signal")
 
         def send(draft: Draft) -> None:
             if not draft.state.open_run(root):
                 raise AgentError(ErrorCode.CONFLICT, f"Run {root} has ended, so the signal was not sent.")
-            draft.add(root, event)
+            draft.add(root, event, *notes)
 
-        journal = await engine.journals.open(Stream.session(run.root_session_id, tenant_id))
+        await self._send(stream, send, actor, request_id, [root, name, data])
+
+    async def _send(
+        self, stream: Stream, add: Callable[[Draft], None], actor: str | None, request_id: str | None, request: object
+    ) -> None:
+        refuse_if_read_only((engine := (await self._parts()).engine).store)
+        journal = await engine.journals.open(stream)
         if request_id is None:
-            await journal.append(send, actor_or_user(actor))
+            await journal.append(add, actor_or_user(actor))
         else:
-            await append_once(engine, journal, send, actor_or_user(actor), request_id, [root, name, signal.data])
+            await append_once(engine, journal, add, actor_or_user(actor), request_id, request)
 
     async def list_uncertain(
         self, session_id: str | None = None, *, tenant_id: Tenants = DEFAULT_TENANT

@@ -23,7 +23,8 @@ class JobList(Projection):
         " run_id TEXT NOT NULL, agent TEXT NOT NULL, tool TEXT NOT NULL, repeatable INTEGER NOT NULL,"
         " digest TEXT NOT NULL, position BIGINT NOT NULL, owner TEXT, expires_at TEXT, status TEXT NOT NULL,"
         " reason TEXT, actor TEXT, seq BIGINT, PRIMARY KEY (id, tenant_id),"
-        " UNIQUE (tenant_id, session_id, digest, id), UNIQUE (status, position, id), UNIQUE (position, id)"
+        " UNIQUE (tenant_id, session_id, id), UNIQUE (tenant_id, root_session_id, digest, id),"
+        " UNIQUE (status, position, id), UNIQUE (position, id)"
     )
     types = ("job.started", "job.deferred", "job.uncertain", "job.completed", "job.failed", "session.erased")
 

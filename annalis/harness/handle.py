@@ -104,8 +104,7 @@ class HarnessHandle:
         if not self._harness._driver.function:
             await self._steer(input)
         elif isinstance(input, str):
-            text = await self._harness._redacted(input, self._stream)
-            await self._runtime.runs.signal(self.run_id, STEER, text, tenant_id=self.tenant_id)
+            await self._harness._runs.signal(self.run_id, STEER, input, tenant_id=self.tenant_id)
         else:
             raise InvalidInput("A custom driver is steered with text only.")
         return self
@@ -118,8 +117,7 @@ class HarnessHandle:
 
     async def _steer(self, input: Input) -> None:
         await self._harness._resources.open()
-        content = await self._harness._redacted(input, self._stream)
-        await self._runtime.runs.steer(self.run_id, content, tenant_id=self.tenant_id)
+        await self._harness._runs.steer(self.run_id, input, tenant_id=self.tenant_id)
         await self._go_on()
 
     async def _go_on(self) -> asyncio.Task[HarnessOutcome]:

@@ -16,18 +16,18 @@ from annalis.harness.handle import HarnessHandle, HarnessOutcome, HarnessSession
 from annalis.harness.leading import keep_leading
 from annalis.harness.resources import Resources
 from annalis.harness.rules import CompletionPolicy, ContextPolicy, Grants, HarnessBudgets
-from annalis.intake import redacted
 from annalis.kernel.callables import resolved
 from annalis.kernel.core.admission import check_user
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.events import RunMode
 from annalis.kernel.ids import DEFAULT_TENANT, Stream, checked_id, mint
-from annalis.kernel.messages import Input, MessageContent, checked_content
+from annalis.kernel.messages import Input
 from annalis.kernel.policy import ExecutionPolicy
 from annalis.options import ResumeOptions
 from annalis.providers.factory import provider_of
 from annalis.providers.model import ChatModel
 from annalis.registry import enrol
+from annalis.runs import Runs
 from annalis.runtime import Runtime, default_runtime
 
 Policies = ExecutionPolicy | Sequence[ExecutionPolicy] | None
@@ -168,9 +168,9 @@ class HarnessRuntime:
         check_user(state := await state_of(self, stream), user_id := options.get("user_id"))
         if not again and state.active and state.active.suspended == "question" and not state.active.woken:
             raise HarnessSessionConflict(stream.id)  # The input would be taken for the answer.
-        submit = partial(self.runtime.runs.submit, session_id=stream.id, tenant_id=stream.tenant, user_id=user_id)
+        submit = partial(self._runs.submit, session_id=stream.id, tenant_id=stream.tenant, user_id=user_id)
         try:
-            run_id = await submit(self.agent.name, await self._redacted(input, stream), **submission)
+            run_id = await submit(self.agent.name, input, **submission)
         except AgentError as error:
             if error.code == ErrorCode.SESSION_BUSY:
                 raise HarnessSessionConflict(stream.id) from None
@@ -179,9 +179,9 @@ class HarnessRuntime:
         await handle._go_on()
         return handle
 
-    async def _redacted(self, input: Input, stream: Stream) -> MessageContent:
-        redactors = self.agent._blueprint.chain.input_redactors
-        return (await redacted(self.runtime._parts, stream, [checked_content(input)], redactors))[0][0]
+    @property
+    def _runs(self) -> Runs:
+        return Runs(self.runtime._parts, self.agent._blueprint.chain.input_redactors)
 
     def _spawn(self, work: Coroutine[Any, Any, HarnessOutcome]) -> asyncio.Task[HarnessOutcome]:
         def forget(task: asyncio.Task[HarnessOutcome]) -> None:

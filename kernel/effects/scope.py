@@ -51,6 +51,8 @@ class Blueprint:
     """The agents that it may hand a run to. They are looked up late, so that agents can name each other."""
     alias: str = ""
     """The name that its runs are under, if it only takes the first turn for a team."""
+    origin: object = field(default_factory=object)
+    """The same in every copy that is made for a parent, a handoff or a harness."""
 
     def handing_to(self, name: str) -> "Blueprint":
         """The other agent, bound by this one's policies, approvals and limits too."""

@@ -33,7 +33,6 @@ from annalis.services.api.access import (
 )
 from annalis.services.api.inbox import Pending
 from annalis.services.api.starting import scoped_key, start_run
-from annalis.services.api.steering import steer_once
 
 router = APIRouter(tags=["runs"])
 
@@ -168,10 +167,9 @@ async def get_run(access: Anyone, run_id: PathId, wait: Wait = 0) -> RunState:
 async def steer_run(access: User, run_id: PathId, body: Steering, idempotency_key: Key = None) -> Steered:
     """Add input that the run reads at its next step. It answers any open question."""
     run = await access.run(run_id)
-    if idempotency_key is None:
-        steer_id = await access.runtime.runs.steer(run_id, body.input, **access.by)
-    else:
-        steer_id = await steer_once(access, run, body.input, idempotency_key)
+    steer_id = await access.runtime.runs.steer(
+        run_id, body.input, request_id=scoped_key(access, idempotency_key), **access.by
+    )
     access.service.nudge(access.stream(run.root_session_id))
     return Steered(steer_id=steer_id)
 

@@ -9,6 +9,7 @@ from annalis import (
     Ability,
     Agent,
     Grants,
+    Handoff,
     HarnessBudgets,
     HarnessDefinition,
     HarnessRuntime,
@@ -181,3 +182,14 @@ async def test_leaving_waits_for_a_run_without_a_handle_or_keeps_its_error(runti
             asyncio.get_running_loop().call_later(0.6, gate.opened.set)  # Later than `close` would give up.
     gate.opened.set()
     assert ((await run).text, desk.agent.closed) == ("done", not raises)
+
+
+async def test_a_handoff_target_cannot_be_closed_under_a_harness(runtime):
+    target = Agent(name="b", model=Model(gate := Gate()))
+    desk = harness(runtime, agent_driver(handoff=Handoff([target])), model=Model(call("transfer_to_agent", agent="b")))
+    handle = await desk.start("x")
+    await gate.reached.wait()
+    with fails("CONFLICT", "busy"):
+        await target.close()
+    gate.opened.set()
+    assert (await handle.result()).status == "completed"

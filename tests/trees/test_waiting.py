@@ -14,6 +14,7 @@ from annalis import (
     ParallelStep,
     RepeatStep,
     RunSuspended,
+    Runtime,
     SignalRequired,
     SignalStep,
     SleepStep,
@@ -21,6 +22,7 @@ from annalis import (
     Worker,
     Workflow,
     ask_user,
+    pii_redact,
 )
 from tests.stage import Gate, Model, call, crashing, events, fails, recording
 from tests.trees.cast import last_input, relay
@@ -191,3 +193,12 @@ async def test_only_a_child_that_makes_no_progress_is_held_after_crashes(runtime
                 await runtime.runs.wait(run_id)
             await runtime.runs.release(run_id)
         assert (await runtime.runs.wait(run_id)).text == "done"
+
+
+async def test_a_signal_passes_the_runtimes_redactors(store_url):
+    async with Runtime(store_url, redact=pii_redact("email")) as runtime:
+        flow = Workflow("w", [SignalStep("ok")], runtime=runtime)
+        with pytest.raises(SignalRequired) as waiting:
+            await flow.run("go")
+        await runtime.runs.signal(waiting.value.run_id, "ok", {"by": ["joe@example.com"]})
+        assert (await flow.resume()).state["ok_output"] == {"by": ["[REDACTED_EMAIL]"]}
