@@ -39,7 +39,7 @@ class Kin(NamedTuple):
                     root.add(None, report)
         line = draft.state.lineage
         if line and not by_driver and any(isinstance(event, _NEWS) for _, event in draft.events):
-            for session, child in pairwise([line.root_session_id, *line.runs[1:]]):
+            for session, child in reversed([*pairwise([line.root_session_id, *line.runs[1:]])]):
                 run = (above := await self._draft_of(session)).state.active
                 for call in run.calls if run else ():
                     if call.child == child:

@@ -241,7 +241,13 @@ class Teller:
                 child = self._children.get(data.call_id)
                 wait = _wait(data, child is not None)
                 self._awaited[data.call_id] = event.run_id, f"the call {self._tool(data.call_id)}, which {wait}"
-                yield _line(event, "waiting", f"{self._tool(data.call_id)} {wait}", child_run_id=child)
+                text = " ".join(filter(None, (self._tool(data.call_id), wait, _text(event, data.problem or None))))
+                yield _line(event, "waiting", text, child_run_id=child)
+            case ev.DoubtsReported() if data.calls or event.erased:
+                calls = _text(event, ", ".join(f"{call.tool} ({call.id})" for call in data.calls))
+                yield _line(
+                    event, "unknown", f"no run may blindly repeat what the child run {data.child} began: {calls}"
+                )
             case ev.RunWoken():
                 text = f"something was decided behind {self._tool(data.call_id)}{_by(event)}"
                 yield _line(event, "woken", text, child_run_id=self._children.get(data.call_id))

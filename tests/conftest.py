@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -53,3 +54,8 @@ async def elsewhere(store_url):
     """A second runtime on the same store. It shares no cache, lease or listener with the first."""
     async with Runtime(store_url) as runtime:
         yield runtime
+
+
+def pytest_configure():
+    """A shell ignores Ctrl-C in a background job, and the programs that tests interrupt would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

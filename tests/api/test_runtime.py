@@ -181,9 +181,7 @@ async def test_ctrl_c_cancels_the_run(store_url, runtime):
 
         Agent(model=Model(hang), runtime=Runtime(sys.argv[1])).run_sync("x")
     """
-    with python(
-        source, store_url, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
-    ) as process:
+    with python(source, store_url) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in process.communicate()[0]

@@ -1,9 +1,13 @@
+import asyncio
+import threading
 from uuid import uuid4
 
 import pytest
+from nats.js.manager import JetStreamManager
 
 from annalis import Runtime
 from annalis.bus import Bus
+from annalis.bus.survey import Survey
 from tests.bus.outsider import Outsider
 
 
@@ -26,6 +30,31 @@ async def runtime(store_url, outsider):
 async def bus(outsider):
     async with Bus(outsider.url, timeout=3) as bus:
         yield bus
+
+
+@pytest.fixture
+def lose(outsider, monkeypatch):
+    """Deletes or purges a stream between two reads of a message. During one, nats-server 2.9 can crash."""
+    lock = threading.Lock()
+
+    def alone(function):
+        async def locked(*args, **options):
+            while not lock.acquire(blocking=False):
+                await asyncio.sleep(0.001)
+            try:
+                return await function(*args, **options)
+            finally:
+                lock.release()
+
+        return locked
+
+    async def lose(stream=outsider.stream, how="delete_stream"):
+        async with outsider.jetstream() as jetstream:
+            await getattr(jetstream, how)(stream)
+
+    monkeypatch.setattr(Survey, "get", alone(Survey.get))
+    monkeypatch.setattr(JetStreamManager, "get_msg", alone(JetStreamManager.get_msg))
+    return alone(lose)
 
 
 @pytest.fixture(autouse=True)

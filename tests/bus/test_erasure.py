@@ -212,7 +212,7 @@ async def test_a_backlog_holds_up_neither_publishing_nor_a_drain_with_a_limit(ru
 
 
 @pytest.mark.parametrize("loss", ["purge_stream", "delete_stream"])
-async def test_a_refill_from_an_unscrubbed_store_is_erased_again(runtime, outsider, bus, monkeypatch, loss):
+async def test_a_refill_from_an_unscrubbed_store_is_erased_again(lose, runtime, outsider, bus, monkeypatch, loss):
     async def cut_short(*_):
         raise OSError
 
@@ -221,8 +221,7 @@ async def test_a_refill_from_an_unscrubbed_store_is_erased_again(runtime, outsid
     with pytest.raises(OSError):
         await runtime.sessions.erase("gone")
     await runtime.drain()
-    async with outsider.jetstream() as jetstream:
-        await getattr(jetstream, loss)(outsider.stream)
+    await lose(how=loss)
     await runtime.close()
     assert await outsider.positions() == positions(await first(4, bus.events())) == [2, 4, 6, 7]
 
@@ -259,11 +258,11 @@ async def test_a_server_restarts_perhaps_with_an_older_stream(store_url, nats_se
         assert positions(await first(len(left), bus.events())) == left
 
 
-async def test_the_stream_is_deleted_in_the_middle_of_an_erasure(runtime, outsider, bus, monkeypatch):
+async def test_the_stream_is_deleted_in_the_middle_of_an_erasure(lose, runtime, outsider, bus, monkeypatch):
     async def then_delete(self, sequence):
         monkeypatch.setattr(Survey, "shred", shred)
         await shred(self, sequence)
-        await self._line.api(f"STREAM.DELETE.{outsider.stream}")
+        await lose()
 
     shred = Survey.shred
     await mixed(runtime, 1)

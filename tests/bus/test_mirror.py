@@ -38,11 +38,10 @@ async def test_rival_relays_refill_together(store_url, outsider):
 
 @pytest.mark.parametrize("more", [0, 1, 20])
 @pytest.mark.parametrize("loss", ["purge_stream", "delete_stream"])
-async def test_a_lost_stream_is_refilled_also_while_events_flow(runtime, outsider, caplog, loss, more):
+async def test_a_lost_stream_is_refilled_also_while_events_flow(lose, runtime, outsider, caplog, loss, more):
     await write(runtime, 30)
     await runtime.drain()
-    async with outsider.jetstream() as jetstream:
-        await getattr(jetstream, loss)(outsider.stream)
+    await lose(how=loss)
     await write(runtime, more)
     await outsider.wait_until_holding(30 + more)
 

@@ -116,11 +116,11 @@ async def test_withheld_content_is_fetched(store_url, outsider, bus):
 
 
 @pytest.mark.parametrize("loss", ["purge_stream", "delete_stream"])
-async def test_a_refilled_stream_repeats_nothing(runtime, outsider, bus, loss):
-    async with consuming(bus.consumer("c")) as seen, outsider.jetstream() as jetstream:
+async def test_a_refilled_stream_repeats_nothing(lose, runtime, outsider, bus, loss):
+    async with consuming(bus.consumer("c")) as seen:
         await write(runtime, 20)
         await eventually(lambda: len(seen) == 20)
-        await getattr(jetstream, loss)(outsider.stream)
+        await lose(how=loss)
         await write(runtime, 20)
         await eventually(lambda: len(seen) >= 40)
     assert positions(seen) == up_to(40)
@@ -151,13 +151,12 @@ async def test_a_server_restarts_under_a_waiting_consumer(store_url, nats_server
     assert positions(seen) == up_to(15)
 
 
-async def test_a_consumer_refuses_another_log(runtime, outsider, bus):
+async def test_a_consumer_refuses_another_log(lose, runtime, outsider, bus):
     await write(runtime, 3)
     await runtime.close()
     async with consuming(bus.consumer("c")):
         await settled(bus, "c")
-    async with outsider.jetstream() as jetstream:
-        await jetstream.delete_stream(outsider.stream)
+    await lose()
     async with Runtime("memory://", bus.address) as other:
         await write(other, 2)
         with fails(ErrorCode.BUS_DIVERGED, "another name"):
@@ -206,7 +205,7 @@ async def test_a_real_backup_is_restored_twice(store_path, store_url, bus):
 
 
 @pytest.mark.parametrize("stream", ["wiped", "trimmed"])
-async def test_nor_if_the_stream_is_lost_too(store_url, outsider, bus, stream):
+async def test_nor_if_the_stream_is_lost_too(lose, store_url, outsider, bus, stream):
     await outsider.create_stream(max_msgs=2)
     async with Runtime(store_url, bus.address) as runtime, consuming(bus.consumer("c")):
         await add(runtime, 2, "kept")
@@ -214,8 +213,7 @@ async def test_nor_if_the_stream_is_lost_too(store_url, outsider, bus, stream):
         await settled(bus, "c")
     restore(store_url, 2)
     if stream == "wiped":
-        async with outsider.jetstream() as jetstream:
-            await jetstream.delete_stream(outsider.stream)
+        await lose()
     async with Runtime(store_url, bus.address) as runtime:
         await add(runtime, 4, "new")
         async with consuming(bus.consumer("c")) as seen:
@@ -266,7 +264,7 @@ async def test_a_cluster_loses_its_leader(store_url):
             assert (info["config"]["num_replicas"], info["state"]["messages"]) == (3, messages)
 
 
-async def test_a_newcomer_that_finds_the_roster_lost_skips_no_backlog(runtime, outsider, bus, monkeypatch):
+async def test_a_newcomer_that_finds_the_roster_lost_skips_no_backlog(lose, runtime, outsider, bus, monkeypatch):
     def handle(event):
         assert working
         seen.append(event)
@@ -290,8 +288,7 @@ async def test_a_newcomer_that_finds_the_roster_lost_skips_no_backlog(runtime, o
         await runtime.drain()
         monkeypatch.setattr(Instance, "_check_in", newcomer_first)
         await held.wait()
-        async with outsider.jetstream() as jetstream:
-            await jetstream.delete_stream(f"{outsider.stream}_CONSUMERS")
+        await lose(f"{outsider.stream}_CONSUMERS")
         async with instance():
             await eventually(lambda: has(1))
             began.set()

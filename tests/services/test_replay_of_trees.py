@@ -53,7 +53,7 @@ async def test_each_child_is_told_under_its_call_and_the_totals_are_the_ledgers(
     leaf = await paid(runtime)
     *lines, total = await told(runtime)
     assert " ".join(outline(lines, "tool", "approval", "waiting", "woken", "result")) == (
-        ":tool ab:tool abc:approval ab:waiting :waiting abc:approval :woken "
+        ":tool ab:tool abc:approval ab:waiting :waiting abc:approval ab:woken :woken "
         ":tool ab:tool abc:tool abc:result ab:result :result"
     )
     [decision] = [line for line in lines if line.verdict]
@@ -65,7 +65,7 @@ async def test_each_child_is_told_under_its_call_and_the_totals_are_the_ledgers(
 
 async def test_a_decision_is_told_before_anybody_resumes_and_a_cancel_under_its_call(runtime):
     await paid(runtime, resume=False)
-    assert outline(await told(runtime), "approval", "woken")[-2:] == ["abc:approval", ":woken"]
+    assert outline(await told(runtime), "approval", "woken")[-3:] == ["abc:approval", "ab:woken", ":woken"]
     await runtime.runs.cancel((await events(runtime, "s"))[0].run_id)
     assert [line.path for line in await told(runtime) if line.verdict == "cancelled"] == [tuple("abc"), ("a", "b"), ()]
 
@@ -104,7 +104,7 @@ async def test_steps_sleeps_signals_results_and_handoffs_are_told(runtime):
     await Agent(name="a", model=model, handoff=Handoff([target]), runtime=runtime).run("go", session_id="s")
     text = "\n".join(f"{line.kind}: {line.text}" for line in await told(runtime))
     for wanted in (
-        "planned: count (call_",
+        'planned: count {"for": "',
         "waiting: nap sleeps until 2",
         "waiting: ok waits for a signal",
         'signal: ok was sent by bob. {"fine": true}',
