@@ -94,6 +94,8 @@ async def _run_child(scope: Scope, call: Call, errand: Errand) -> Any:
         else Audience(agent.options.events, False)
     )
     audience.trace = trace_of(agent.name, stream)
+    if answer := call.answer:
+        await engine.intervene(stream, lambda state, _: _answering(state, answer), None)
     try:
         deps = (
             await resolved(factory(stream.tenant, scope.state.user_id))
@@ -117,8 +119,6 @@ async def _run_child(scope: Scope, call: Call, errand: Errand) -> Any:
         input=Redaction(own.chain.input_redactors, "input", notes.append).content(errand.input),
         traceparent=audience.trace.begin() if audience.trace else None,
     )
-    if answer := call.answer:
-        await engine.intervene(stream, lambda state, _: _answering(state, answer), None)
     with audience.trace.calling() if audience.trace else UNTRACED:
         opening = Opening(prepare(started, "The input"), notes=notes)
         try:

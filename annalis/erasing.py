@@ -9,6 +9,7 @@ from typing import Literal
 
 from annalis.history import no_session
 from annalis.kernel import events as ev
+from annalis.kernel.core.admission import refuse_a_child
 from annalis.kernel.core.closing import close
 from annalis.kernel.errors import UNREADABLE, AgentError
 from annalis.kernel.folding import ancestors_of
@@ -18,7 +19,7 @@ from annalis.kernel.log.chain import Write
 from annalis.kernel.log.erasure import ERASED, Erasure, Removed, erasures_of, scrub, wiped_at
 from annalis.kernel.log.reading import head_of, log_pages, row_at
 from annalis.kernel.log.record import prepare
-from annalis.kernel.log.trees import children_of
+from annalis.kernel.log.trees import children_of, lineage_of
 from annalis.kernel.stores.port import (
     CREATE_TRACKING,
     SAVE_CURSOR,
@@ -74,6 +75,10 @@ class Eraser:
         for stream in streams:
             if (last := await store.last_row(stream.key)) is None:
                 raise no_session(stream.id, stream.tenant)
+            lineage = None
+            with suppress(AgentError):  # A damaged session can be erased too.
+                lineage = await lineage_of(store, stream.key)
+            refuse_a_child(lineage, "its parent holds copies of its content")
             if last.seq != await wiped_at(store, stream.key):
                 await self._record(stream, ev.SessionErased())
         await self._carry_out(streams)

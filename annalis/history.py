@@ -14,6 +14,7 @@ from annalis.kernel.log.chain import Write
 from annalis.kernel.log.erasure import erasures_of, wiped_at
 from annalis.kernel.log.reading import decode, decode_facts, head_of, row_at
 from annalis.kernel.log.record import Prepared, prepare
+from annalis.kernel.log.trees import lineage_of
 from annalis.kernel.requests import RecordedRequest, recorded_request
 from annalis.kernel.stores.port import Conflict, Store
 
@@ -51,7 +52,7 @@ async def request_at(engine: Engine, stream: Stream, seq: int | None) -> Recorde
 async def fork(
     engine: Engine, parent: Stream, at: int | None, child: Stream, actor: str | None, edits: Sequence[Prepared] = ()
 ) -> None:
-    refuse_a_child((await folded_at(engine, parent, None)).state, "cannot be forked")
+    refuse_a_child(await lineage_of(engine.store, parent.key), "cannot be forked")
     state, head, _ = await folded_at(engine, parent, None if at is None else counted("at", at, 1))
     forked = ev.SessionForked(
         parent=parent.id,

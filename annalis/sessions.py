@@ -122,7 +122,7 @@ class Sessions:
             engine, scope = (await self._parts()).engine, current_scope.get()
             journal = await engine.journals.open(stream)
             if not (scope and scope.stream == stream):  # An agent's own tools work the same when it is a child.
-                refuse_a_child(journal.state, "takes no messages from outside")
+                refuse_a_child(journal.state.lineage, "takes no messages from outside")
             contents, notes = await redacted(self._parts, stream, [message.content for message in checked])
             cleaned = [each.model_copy(update={"content": new}) for each, new in zip(checked, contents, strict=True)]
             event = prepare(SessionAppended(messages=cleaned), "The messages")

@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from annalis.kernel import events as ev
-from annalis.kernel.core.closing import close
+from annalis.kernel.core.closing import close, left_uncertain
 from annalis.kernel.core.state import Run, State
 from annalis.kernel.ids import Stream
 
@@ -31,11 +31,13 @@ class Kin(NamedTuple):
                 if run := (orphan := await self._draft_of(child)).state.active:
                     orphan.add(run.id, *close(orphan.state, run, _ORPHANED))
                     changed.append(orphan)
+        if not draft.state.lineage and any(isinstance(event, ev.RunClaimed) for _, event in draft.events):
+            changed += [each for each in await self._note_crashes_below(draft) if each not in changed]
         for each in changed:
             if (line := each.state.lineage) and (report := _doubts_of(each, line)):
                 root = await self._draft_of(line.root_session_id)
-                ours = any(run and run.id == line.runs[0] for run in (root.state.active, root.state.last))
-                if ours or report.child in root.state.doubts:  # Not into a root that has been erased.
+                ours = any(run and run.id == line.runs[0] for run in (root.before.active, root.before.last))
+                if (ours or report.child in root.state.doubts) and root.state.erasures == root.before.erasures:
                     root.add(None, report)
         line = draft.state.lineage
         if line and not by_driver and any(isinstance(event, _NEWS) for _, event in draft.events):
@@ -46,6 +48,19 @@ class Kin(NamedTuple):
                         above.add(call.run_id, ev.RunWoken(call_id=call.id))
         for journal in [journal for journal, each in self.drafts.items() if not each.events]:
             del self.drafts[journal]
+
+    async def _note_crashes_below(self, root: "Draft") -> "list[Draft]":
+        """Before any child goes on, so that none repeats a call that the crash cut off in another."""
+        found, run = [], root.before.active
+        waiting = [call.child for call in run.calls if call.child and call.status == "started"] if run else []
+        while waiting:
+            found.append(child := await self._draft_of(waiting.pop()))
+            for call in [*child.state.active.calls] if child.state.active else ():
+                if call.status == "started" and call.child:
+                    waiting.append(call.child)
+                elif call.status == "started" and not call.repeatable:
+                    child.add(call.run_id, left_uncertain(call, "crashed", "its process stopped"))
+        return found
 
     async def _draft_of(self, session_id: str) -> "Draft":
         if (journal := self.journals.get(stream := self.stream._replace(id=session_id))) not in self.drafts:

@@ -206,7 +206,7 @@ class Comparison:
         starts = (each.event for each in (recording.moments if recording else ()))
         started = next((event for event in starts if isinstance(event, ev.RunStarted)), None)
         if not (recording and started and started.lineage):
-            self._note(f"Not compared: a child run of {call.name} that {'is erased' if recording else 'never began'}")
+            self._note(f"Not compared: a child run of {call.name} that the log does not hold")
             return
         if not (errand := errand_behind(player.agent.plan.tools[call.name], call.args)):
             self._note(f"Not compared: the child runs of {call.name}, which does not say what agent it runs")

@@ -34,7 +34,7 @@ def join(
 ) -> Decision | None:
     """Add input to the open run, if it is meant to steer that or answers its question, and asks for no less freedom."""
     check_user(state, new.user_id)
-    refuse_a_child(state, "takes no other run")
+    refuse_a_child(state.lineage, "takes no other run")
     run = state.active
     if run is None or run.agent != new.agent or new.inherits or (new.mode, run.mode) == ("plan", "execute"):
         return None
@@ -74,9 +74,9 @@ def check_user(state: State, user_id: str | None) -> None:
         raise AgentError(ErrorCode.SESSION_FORBIDDEN, f"The session belongs to another user than {user_id!r}.")
 
 
-def refuse_a_child(state: State, rule: str) -> None:
+def refuse_a_child(line: ev.Lineage | None, rule: str) -> None:
     """A child's input is its parent's, and hidden from the user. In a fork or beside another run it would not be."""
-    if line := state.lineage:
+    if line:
         message = f"Session {line.runs[-1]!r} is a child run's, and {rule}. Use its root, {line.root_session_id!r}."
         raise AgentError(ErrorCode.CONFLICT, message)
 

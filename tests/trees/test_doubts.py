@@ -15,7 +15,7 @@ from annalis import (
     Workflow,
     tool,
 )
-from tests.stage import Gate, Model, call, fails
+from tests.stage import Gate, Model, call, crashing, events, fails, recording
 from tests.trees.cast import relay
 
 
@@ -115,3 +115,45 @@ async def test_a_sleep_that_is_over_waits_behind_it(runtime):
         await flow.resume()
     await runtime.runs.reconcile(unknown.value.calls[0].id, "done")
     assert [step.status for step in (await flow.resume()).steps] == ["done"] * 3
+
+
+async def test_it_is_remembered_when_its_root_is_cancelled_with_a_run_queued_behind(runtime, store_url):
+    child = relay("c", recording("pay", paid := [], effect="external"))
+    for text in "first", "second":
+        await runtime.runs.submit("root", text, session_id="s")
+    async with crashing(store_url, on="tool.completed") as frail:
+        await relay("root", child, runtime=frail).resume("s")
+    assert (
+        "Refused" in (await relay("root", child, runtime=runtime).run("third", session_id="s", on_busy="cancel")).text
+    )
+    assert len(paid) == 1
+
+
+async def test_a_sibling_does_not_repeat_it_after_a_crash_that_its_child_has_yet_to_notice(runtime, store_url):
+    paid, gate = [], Gate(call("pay"))
+
+    def tree(runtime, deps=None):
+        pay = recording("pay", paid, effect="external")
+        late = Agent(name="late", model=Model(gate, "done"), tools=[pay])
+        model, tools = Model([call("c", input="go"), call("late", input="go")]), [relay("c", pay, deps=deps), late]
+        return Agent(model=model, tools=[each.as_tool() for each in tools], max_parallel_tools=2, runtime=runtime)
+
+    async def once_its_sibling_is_done(tenant_id, user_id):
+        while not await runtime.runs.list(status="completed"):
+            await asyncio.sleep(0.01)
+
+    async with crashing(store_url, on="tool.completed") as frail:
+        await tree(frail).run("go", session_id="s")
+    gate.opened.set()
+    with pytest.raises(OutcomeUnknown):
+        await tree(runtime, once_its_sibling_is_done).resume("s")
+    assert len(paid) == 1
+
+
+async def test_a_child_is_erased_only_with_its_root_which_holds_its_doubts(runtime):
+    with pytest.raises(OutcomeUnknown) as unknown:
+        await relay("root", relay("c", paying([])), runtime=runtime).run("go", session_id="s")
+    with fails("CONFLICT", "Use its root, 's'"):
+        await runtime.sessions.erase(unknown.value.calls[0].child_run_id)
+    await runtime.sessions.erase("s")
+    assert [event.erased for event in await events(runtime, "s", types=["tool.doubted"])] == [True]

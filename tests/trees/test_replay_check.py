@@ -207,15 +207,12 @@ async def test_a_call_that_goes_to_another_agent_diverges(runtime):
     assert "goes to another agent" in (await divergence(build("d"), runtime)).what
 
 
-async def test_an_export_holds_what_the_check_needs_and_an_erased_child_is_noted(runtime, tmp_path):
+async def test_an_export_holds_what_the_check_needs(runtime, tmp_path):
     await nested(runtime, payer()).run("go", session_id="s")
     await runtime.export(file := tmp_path / "s.jsonl", session_id="s")
     assert assert_replays(nested(None, payer()), "s", source=file).requests == 6
     with pytest.raises(AssertionError, match=r"\(a > b > c\), the model request differs"):
         assert_replays(nested(None, payer(system_prompt="Other.")), "s", source=file)
-    await runtime.sessions.erase(next(run.id for run in await runtime.runs.list() if run.agent == "c"))
-    report = await check_replay(nested(runtime, payer()), "s")
-    assert report.requests == 4 and "a child run of c that is erased" in report.notes[0]
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -202,3 +202,17 @@ async def test_a_signal_passes_the_runtimes_redactors(store_url):
             await flow.run("go")
         await runtime.runs.signal(waiting.value.run_id, "ok", {"by": ["joe@example.com"]})
         assert (await flow.resume()).state["ok_output"] == {"by": ["[REDACTED_EMAIL]"]}
+
+
+async def test_an_answer_outlasts_a_failure_of_its_childs_deps(runtime):
+    down = []
+    model = Model(lambda asked: call("ask_user", question="Who?") if len(asked.messages) < 3 else last_input(asked))
+    child = Agent(name="c", model=model, middleware=[ask_user()], deps=lambda *_: down and 1 / 0)
+    root = relay("root", child, runtime=runtime)
+    with pytest.raises(UserInputRequired):
+        await root.run("go")
+    down.append(True)
+    with pytest.raises(RunSuspended, match="deps function"):
+        await root.run("Ann")
+    down.clear()
+    assert (await root.resume()).text == "root: Ann"
