@@ -4,6 +4,7 @@ pydantic can read docstrings too, but only as a class is defined, which would sl
 """
 
 import ast
+import gc
 import inspect
 import sys
 from contextlib import suppress
@@ -62,7 +63,7 @@ def _docstrings(model: type, sources: dict[str, list[ast.stmt]]) -> dict[str, st
     for parent in reversed(model.__mro__):
         if (module := parent.__module__).startswith("annalis.") and module not in sources:
             with suppress(OSError):  # It was installed without its source.
-                sources[module] = ast.parse(inspect.getsource(sys.modules[module])).body
+                sources[module] = _statements(inspect.getsource(sys.modules[module]))
         for node in sources.get(module, ()):
             if isinstance(node, ast.ClassDef) and node.name == parent.__name__:
                 for field, after in pairwise([*node.body, None]):
@@ -72,3 +73,14 @@ def _docstrings(model: type, sources: dict[str, list[ast.stmt]]) -> dict[str, st
                         case ast.AnnAssign(target=ast.Name(id=name)), _:
                             texts[name] = ""
     return texts
+
+
+def _statements(source: str) -> list[ast.stmt]:
+    """Python 3.11 raises `SystemError` if a collection in the middle of one parse leads to another, in any thread."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return ast.parse(source).body
+    finally:
+        if collecting:
+            gc.enable()
