@@ -11,13 +11,13 @@ from annalis.chat_files import Conversation, conversations_in
 from annalis.chat_messages import read_message
 from annalis.chat_rounds import Round, rounds_of
 from annalis.import_report import ImportReport
+from annalis.intake import redacted_message
 from annalis.kernel import events as ev
 from annalis.kernel.errors import AgentError, ErrorCode, GuardrailError, InvalidInput
 from annalis.kernel.guardrails import Redaction, Redactor
 from annalis.kernel.ids import Stream, checked_id
 from annalis.kernel.log.reading import decode, stream_pages
 from annalis.kernel.log.record import Prepared, is_erased, prepare
-from annalis.kernel.messages import Block, ChatMessage, NonStandardBlock, ToolCallBlock
 from annalis.kernel.stores.port import Conflict, Store
 from annalis.wiring import Wiring
 
@@ -115,7 +115,7 @@ def _session(stream: Stream, conversation: Conversation, redactors: Sequence[Red
     for number, raw in enumerate(conversation.messages, 1):
         try:
             message = read_message(raw, partial(warn, number))
-            messages.append(_redacted(message, redaction) if redactors else message)
+            messages.append(redacted_message(redaction, message) if redactors else message)
         except GuardrailError as refusal:
             reason = f"{refusal.reason} It is in {conversation.place_of(number)}."
             raise GuardrailError(reason, refusal.guardrail, "input") from None
@@ -125,19 +125,6 @@ def _session(stream: Stream, conversation: Conversation, redactors: Sequence[Red
     appends = _appends(rounds_of(messages, warn), conversation)
     warnings = [f"{conversation.place_of(number)}: {remark}." for number, remark in sorted(remarks)]
     return _Session(stream, conversation.place, appends, notes, warnings)
-
-
-def _redacted(message: ChatMessage, redaction: Redaction) -> ChatMessage:
-    """Arguments too: this model saw the text unredacted, and may have repeated it there."""
-
-    def cleaned(block: Block) -> Block:
-        if isinstance(block, ToolCallBlock):
-            return block.model_copy(update={key: redaction.value(getattr(block, key)) for key in ("args", "malformed")})
-        return NonStandardBlock(value=redaction.value(block.value)) if isinstance(block, NonStandardBlock) else block
-
-    content = redaction.content(message.content)
-    content = content if isinstance(content, str) else list(map(cleaned, content))
-    return message.model_copy(update={"content": content, "name": redaction.value(message.name)})
 
 
 def _appends(rounds: list[Round], conversation: Conversation) -> list[Prepared]:

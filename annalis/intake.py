@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from annalis.kernel import events as ev
 from annalis.kernel.effects.scope import current_scope
@@ -11,11 +11,14 @@ from annalis.kernel.guardrails import Redaction, Redactor
 from annalis.kernel.ids import Stream
 from annalis.kernel.journal import Draft
 from annalis.kernel.log.record import Prepared
-from annalis.kernel.messages import MessageContent
+from annalis.kernel.messages import Block, ChatMessage, MessageContent, NonStandardBlock, ReasoningBlock, ToolCallBlock
 from annalis.kernel.middleware import AgentMiddleware
 from annalis.wiring import Wiring
 
 Redact = Callable[[str], str] | AgentMiddleware
+_T = TypeVar("_T")
+
+_BESIDE_TEXT = {ToolCallBlock: ("args", "malformed"), ReasoningBlock: ("text",), NonStandardBlock: ("value",)}
 
 
 def redactors_of(given: Redact | Sequence[Redact] | None) -> list[Redactor]:
@@ -38,13 +41,29 @@ def questions_of(given: Any) -> Any:
     return checked_questions(given)
 
 
+def redacted_content(redaction: Redaction, content: MessageContent) -> MessageContent:
+    """Arguments too: a call that is handed in never runs, and its model may have repeated the text there."""
+
+    def cleaned(block: Block) -> Block:
+        fields = _BESIDE_TEXT.get(type(block), ())
+        return block.model_copy(update={name: redaction.value(getattr(block, name)) for name in fields})
+
+    content = redaction.content(content)
+    return content if isinstance(content, str) else list(map(cleaned, content))
+
+
+def redacted_message(redaction: Redaction, message: ChatMessage) -> ChatMessage:
+    content = redacted_content(redaction, message.content)
+    return message.model_copy(update={"content": content, "name": redaction.value(message.name)})
+
+
 async def redacted(
     parts: Wiring,
     stream: Stream,
-    contents: Sequence[MessageContent],
+    contents: Sequence[_T],
     more: Sequence[Redactor] = (),
-    each: Callable[[Redaction, Any], Any] = Redaction.content,
-) -> tuple[Sequence[MessageContent], list[ev.EventData]]:
+    each: Callable[[Redaction, Any], Any] = redacted_content,
+) -> tuple[Sequence[_T], list[ev.EventData]]:
     """The contents, and the events that say what was done to them. A refusal is recorded here, and raised."""
     notes: list[ev.EventData] = []
     if not (redactors := [*parts.redactors, *more]):

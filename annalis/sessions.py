@@ -11,7 +11,7 @@ import annalis
 from annalis.bus.snapshot import Following, SessionSnapshot, snapshot_of
 from annalis.following import follow
 from annalis.history import folded_at, fork, no_session, request_at
-from annalis.intake import adding, redacted
+from annalis.intake import adding, redacted, redacted_message
 from annalis.kernel.accounting.terms import period_of
 from annalis.kernel.actors import actor_or_user
 from annalis.kernel.arguments import duration
@@ -134,9 +134,8 @@ class Sessions:
             journal = await engine.journals.open(stream)
             if not (scope and scope.stream == stream):  # An agent's own tools work the same when it is a child.
                 refuse_a_child(journal.state.lineage, "takes no messages from outside")
-            contents, notes = await redacted(self._parts, stream, [message.content for message in checked])
-            cleaned = [each.model_copy(update={"content": new}) for each, new in zip(checked, contents, strict=True)]
-            event = prepare(SessionAppended(messages=cleaned), "The messages")
+            cleaned, notes = await redacted(self._parts, stream, checked, each=redacted_message)
+            event = prepare(SessionAppended(messages=[*cleaned]), "The messages")
             add = adding(stream, None, [event, *notes])
             if request_id is None:
                 await journal.append(add, actor)

@@ -182,6 +182,27 @@ async def test_the_runtime_redacts_input_that_passes_no_agent(store_url, store_p
     assert "example.org" not in stored(store_path).lower()
 
 
+async def test_the_calls_in_appended_messages_are_redacted_like_their_text(store_url, store_path):
+    calls = [
+        {"type": "tool_call", "id": "a", "name": "mail", "args": {"to": [MAIL], "copies": 2}},
+        {"type": "tool_call", "id": "b", "name": "mail", "malformed": f'{{"to": "{MAIL}'},
+    ]
+    history = [
+        {"role": "user", "name": MAIL, "content": [{"type": "non_standard", "value": {"from": MAIL}}]},
+        {"role": "assistant", "content": [{"type": "reasoning", "text": MAIL}, *calls]},
+        *({"role": "tool", "tool_call_id": id_, "content": "Sent"} for id_ in "ab"),
+    ]
+    async with Runtime(store_url, redact=pii_redact("email")) as runtime:
+        for _ in range(2):
+            await runtime.sessions.append("s", history, request_id="once")
+        _, asked, _, _ = await runtime.sessions.messages("s")
+    assert asked.tool_calls[0].args == {"to": ["[REDACTED_EMAIL]"], "copies": 2}
+    assert "example.org" not in stored(store_path)
+    async with Runtime(store_url, redact=pii_redact("email", "block")) as runtime:
+        with fails("GUARDRAIL_BLOCKED"):
+            await runtime.sessions.append("t", [{"role": "assistant", "content": calls}, *history[2:]])
+
+
 async def test_a_review_of_the_draft_leaves_no_copy_of_it(runtime, store_path):
     middleware = [pii_redact("email"), reflection(Model(f"Leave out {MAIL}."))]
     await Agent(model=Model(MAIL), middleware=middleware, runtime=runtime).run("x")
