@@ -142,6 +142,9 @@ class Eraser:
 
     async def _conclude(self, erased: Sequence[Stream], space_before: int) -> ErasureReport:
         if self._latest:
+            from annalis.toolkits.sandboxes.pool import close_erased
+
+            await close_erased(self._store)
             await self._parts.projector.forget_content(self._latest)
             await self._store.settle()
         returned, forks = max(space_before - await self._store.space(), 0), names_of(dict.fromkeys(self._forks))

@@ -1,13 +1,14 @@
 import asyncio
+import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
 
-from annalis import Agent, HitlInterrupt, InvalidInput, SandboxPool, ToolContext, UnixLocalSandbox
+from annalis import Agent, HitlInterrupt, InvalidInput, Runtime, SandboxPool, ToolContext, UnixLocalSandbox
 from annalis.toolkits import CodeToolkit, DaytonaToolkit, E2BToolkit, ShellToolkit
 from annalis.toolkits.sandboxes.pool import ELSEWHERE, LOST
-from tests.stage import Model, call, events, output_of
+from tests.stage import Model, call, events, fails, output_of
 from tests.test_docs import run_examples
 from tests.toolkits.backends import Sleeper, bubblewrap, eventually, vendors
 from tests.toolkits.outside import rejected, use
@@ -22,6 +23,12 @@ def session(name="s", **more):
 
 def sh(toolkit, ctx, command):
     return use(toolkit, "shell_exec", ctx, command=command)
+
+
+async def printed(runtime, toolkit, command, session_id="s"):
+    model = Model(call("shell_exec", command=command), "Done")
+    result = await Agent(model=model, tools=[toolkit], runtime=runtime).run("Go", session_id=session_id)
+    return result.tool_calls[0].output.get("stdout", "").strip()
 
 
 async def test_a_command_on_the_host_waits_for_approval(runtime, tmp_path):
@@ -96,6 +103,52 @@ async def test_a_session_that_was_erased_does_not_get_its_files_back():
     async with ShellToolkit() as shell:
         await sh(shell, session(), "touch a")
         assert await sh(shell, session(), "ls") == {"exit_code": 0}
+
+
+@pytest.mark.parametrize("store_url", ["sqlite", "postgres"], indirect=True)
+async def test_an_erasure_deletes_the_files_of_that_session_alone(runtime, store_url):
+    free = partial(ShellToolkit, approval={"shell_exec": False})
+    async with free() as shell, free() as other, Runtime("memory://") as unrelated:
+        async with Runtime(store_url) as closed:
+            erased = Path(await printed(closed, shell, "touch a; pwd"))
+        kept = [
+            Path(await printed(runtime, shell, "pwd", await runtime.sessions.fork("s"))),
+            Path(await printed(unrelated, other, "pwd")),
+        ]
+        await runtime.sessions.erase("s")
+        assert not erased.exists()
+        assert await printed(runtime, shell, "ls; touch b") == ""
+        await runtime.sessions.prune(3600)
+        assert await printed(runtime, shell, "ls") == "b" and all(each.exists() for each in kept)
+
+
+async def test_an_erasure_kills_the_command_under_way(runtime):
+    sleeper = Sleeper()
+    async with ShellToolkit(approval={"shell_exec": False}) as shell:
+        folder = Path(await printed(runtime, shell, "pwd"))
+        running = asyncio.create_task(printed(runtime, shell, sleeper.command))
+        await eventually(sleeper.is_running)
+        await runtime.sessions.erase("s")
+        assert not folder.exists()
+        with fails("ABORTED"):
+            await running
+        await eventually(lambda: not sleeper.is_running())
+
+
+@pytest.mark.parametrize("store_url", ["sqlite", "postgres"], indirect=True)
+async def test_an_erasure_by_another_process_hides_the_files_and_then_deletes_them(runtime, store_url, monkeypatch):
+    async def erase():
+        command = ["-m", "annalis.services.cli", "erase", "s", "--yes", "--store", store_url]
+        assert await (await asyncio.create_subprocess_exec(sys.executable, *command)).wait() == 0
+
+    for seconds in (3600, 0.05):
+        monkeypatch.setattr("annalis.toolkits.sandboxes.pool._LOOK_SECONDS", seconds)
+        async with ShellToolkit(approval={"shell_exec": False}) as shell:
+            folder = Path(await printed(runtime, shell, "touch a; pwd"))
+            await erase()
+            if seconds == 3600:
+                assert await printed(runtime, shell, "ls") == ""
+            await eventually(lambda folder=folder: not folder.exists())
 
 
 async def test_a_given_folder_is_not_said_to_be_lost_and_a_deleted_workspace_is(tmp_path):

@@ -8,16 +8,21 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, cast
 
 from annalis.kernel.arguments import counted, duration
 from annalis.kernel.background import Background
-from annalis.kernel.effects.scope import current_scope
-from annalis.kernel.errors import InvalidInput, ToolRejection, describe
+from annalis.kernel.driver import Driver
+from annalis.kernel.effects.scope import Scope, current_scope
+from annalis.kernel.engine import Engine
+from annalis.kernel.errors import AgentError, InvalidInput, ToolRejection, describe
 from annalis.kernel.events import StateChanged
 from annalis.kernel.ids import checked_id, mint
+from annalis.kernel.log.erasure import ERASED, Erasure
+from annalis.kernel.stores.port import Store
 from annalis.kernel.tools import ToolContext
 from annalis.toolkits.sandboxes.local import UnixLocalSandbox
 from annalis.toolkits.sandboxes.sandbox import Sandbox, SandboxLost
@@ -26,12 +31,41 @@ from annalis.toolkits.toolkit import Unavailable
 LOST = "The sandbox of earlier calls is gone, with all of its files: it expired or was restarted. This one began empty."
 ELSEWHERE = "Earlier calls used another sandbox, whose files are not here. This one began empty."
 
+_LOOK_SECONDS = 5
+
 _Owner = tuple[str, str | None, str | None]
 
 _open: set[str] = set()
 """The ids of the sandboxes that this process's pools hold."""
+_watching: "set[SandboxPool]" = set()
+"""The pools that hold any."""
 
 logger = logging.getLogger("annalis")
+
+
+class _Use(NamedTuple):
+    """Where a session's log stood when it used a sandbox."""
+
+    engine: Engine
+    stream: str
+    seq: int
+
+    @classmethod
+    def of(cls, scope: Scope) -> Self:
+        engine = cast(Driver, scope.recorder).engine
+        now = engine.journals.get(scope.stream).folded
+        outlived_an_erasure = now.state.erasures > scope.state.erasures
+        return cls(engine, scope.stream.key, 0 if outlived_an_erasure else now.head.seq)
+
+    async def is_erased(self, store: Store | None) -> bool:
+        """As far as `store` can tell, or else the store of the runtime that used it."""
+        if store is None and not self.engine.closing:
+            store = self.engine.store
+        if store and store.identity == self.engine.store.identity:
+            with suppress(AgentError):  # The next look tries again.
+                later = await store.read_stream(self.stream, self.seq, types=[ERASED])
+                return any(Erasure.of(row).is_whole for row in later)
+        return False
 
 
 @dataclass(eq=False)
@@ -43,12 +77,19 @@ class _Held:
     id: str = field(default_factory=lambda: mint("sandbox"))
     calls: int = 0
     used_at: float = 0
+    last_use: _Use | None = None
 
 
 @cache
 def _background(process: int) -> Background:
     """Sandboxes outlast the loop of any one call, and must expire while no call is made."""
     return Background()
+
+
+async def close_erased(store: Store) -> None:
+    """Close this process's sandboxes of the sessions that have been erased from `store`."""
+    for pool in _watching.copy():
+        await pool._close_erased(store)
 
 
 class SandboxPool:
@@ -75,7 +116,6 @@ class SandboxPool:
         self._idle = duration("idle_timeout", idle_timeout).total_seconds()
         self._most = counted("max_sandboxes", max_sandboxes, 1)
         self._lock, self._held, self._closing = threading.RLock(), dict[_Owner, _Held](), set[Future[None]]()
-        self._is_watching = False
 
     async def use(self, ctx: ToolContext, work: Callable[[Sandbox], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
         """What `work` makes of the session's sandbox, with a `notice` if its files were lost."""
@@ -89,8 +129,7 @@ class SandboxPool:
         with self._lock:
             for owner in list(self._held):
                 self._retire(owner)
-            closing = list(self._closing)
-        await asyncio.shield(asyncio.gather(*map(asyncio.wrap_future, closing)))
+        await self._until_closed()
 
     async def __aenter__(self) -> Self:
         return self
@@ -110,9 +149,7 @@ class SandboxPool:
             await self._record(held, ctx)
             result = await asyncio.wrap_future(_background(os.getpid()).submit(started()))
         except SandboxLost:
-            with self._lock:
-                if self._held.get(owner) is held:
-                    self._retire(owner)
+            self._drop(owner, held)
             raise
         except ToolRejection as rejection:
             if not notice or isinstance(rejection, Unavailable):
@@ -127,9 +164,11 @@ class SandboxPool:
 
     async def _record(self, held: _Held, ctx: ToolContext) -> None:
         """State is otherwise committed with the call's outcome, and a killed call has none."""
-        if not held.is_recorded and (scope := current_scope.get()) and scope.caller.state is ctx.state:
-            await scope.record(StateChanged(key=self._key, value=ctx.state.get(self._key)))
-            held.is_recorded = True
+        if (scope := current_scope.get()) and scope.caller.state is ctx.state:
+            held.last_use = _Use.of(scope)
+            if not held.is_recorded:
+                await scope.record(StateChanged(key=self._key, value=ctx.state.get(self._key)))
+                held.is_recorded = True
 
     def _take(self, owner: _Owner, ctx: ToolContext) -> _Held:
         with self._lock:
@@ -145,8 +184,8 @@ class SandboxPool:
                 ctx.state.set(self._key, [*others, held.id])
             held = self._held[owner]
             held.calls += 1
-            if not self._is_watching:
-                self._is_watching = True
+            if self not in _watching:
+                _watching.add(self)
                 # In an empty context, so that it does not keep this call's run alive.
                 contextvars.Context().run(_background(os.getpid()).submit, self._watch())
             return held
@@ -158,15 +197,32 @@ class SandboxPool:
             self._retire(min(idle, key=lambda owner: self._held[owner].used_at))
 
     async def _watch(self) -> None:
-        while self._is_watching:
-            await asyncio.sleep(min(self._idle / 4, 5))
+        while True:
+            await asyncio.sleep(min(self._idle / 4, _LOOK_SECONDS))
+            await self._close_erased()  # By another process.
             with self._lock:
                 for owner, held in list(self._held.items()):
                     if not held.calls and held.used_at + self._idle < time.monotonic():
                         self._retire(owner)
                 if not self._held:
-                    self._is_watching = False
+                    _watching.discard(self)
                     return
+
+    async def _close_erased(self, store: Store | None = None) -> None:
+        for owner, held in self._held.copy().items():
+            if held.last_use and await held.last_use.is_erased(store):
+                self._drop(owner, held)
+        await self._until_closed()
+
+    async def _until_closed(self) -> None:
+        with self._lock:
+            closing = list(self._closing)
+        await asyncio.shield(asyncio.gather(*map(asyncio.wrap_future, closing)))
+
+    def _drop(self, owner: _Owner, held: _Held) -> None:
+        with self._lock:
+            if self._held.get(owner) is held:
+                self._retire(owner)
 
     def _retire(self, owner: _Owner) -> None:
         async def close(sandbox: Sandbox) -> None:
