@@ -96,14 +96,20 @@ _MARKS = "\u0900-\u0963\u0966-\u0dff"
 _WORD = re.compile(rf"([{_UNSPACED}]+)|(?:[^\W_{_UNSPACED}]|[{_MARKS}])+")
 _ASCII_WORD = re.compile(f"([a-z0-9]{{1,{_LONGEST}}})[a-z0-9]*")
 """What `_WORD` finds in ASCII, several times as fast."""
-_ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u065f]")
+_POINTS = [code for code in (*range(0x591, 0x74B), *range(0x898, 0x900)) if unicodedata.category(chr(code)) == "Mn"]
+"""The marks of Hebrew, Arabic and Syriac, which most writing leaves out."""
+_PLAIN = dict.fromkeys([*range(0x300, 0x370), *_POINTS, 0xFB1E, 0x640, 0x6E5, 0x6E6]) | {0x671: 0x627}
+"""Without accents and points, the Arabic tatweel and small vowels, and the wasla on an alef."""
 
 
 def words_of(text: str) -> list[str]:
-    """Without case and accents. Unspaced text gives each character, and each pair of neighbours."""
+    """Without case and accents. Unspaced text gives each character, and each pair of neighbours.
+
+    PostgreSQL stores these words, so a change to them needs a new version of `IndexTables`.
+    """
     if text.isascii():
         return _ASCII_WORD.findall(text.lower())
-    text = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
+    text = unicodedata.normalize("NFC", unicodedata.normalize("NFKD", text).translate(_PLAIN))
     words: list[str] = []
     for found in _WORD.finditer(text.casefold()):
         if run := found[1]:

@@ -81,7 +81,8 @@ class IndexTables(Projection):
     """
 
     name = "memory_index"
-    version = MemoryList.version
+    version = MemoryList.version + 1
+    """It rises with the list's, and with each change to `words_of`."""
     columns = f"{FIELDS}, UNIQUE (position), UNIQUE (changed, position)"
     further_tables: ClassVar = {
         "__contents": "position BIGINT, shelf BIGINT, since BIGINT UNIQUE, size INT, words BIGINT[], signs VARBIT,"

@@ -108,6 +108,29 @@ async def test_words_are_found_in_any_script_and_a_query_is_only_words(either):
     assert [await by_words(either, query) for query in cases.values()] == [[id_] for id_ in ids]
 
 
+async def test_optional_vowel_marks_are_ignored_and_those_that_spell_a_word_are_not(either):
+    marked = ["مُحَمَّدٌ", "الرَّحْمَٰنِ", "مـــرحبا", "ٱلْكِتَابُ", "عِندَهُۥ", "أَنۢبَاء", "שָׁלוֹם", "יִשְׂרָאֵל", "כׇּל־הָעָם", "ܫܠܳܡܳܐ"]
+    plain = ["محمد", "الرحمن", "مرحبا", "الكتاب", "عنده", "أنباء", "שלום", "ישראל", "העם", "ܫܠܡܐ"]
+    ids = await either.memory.remember_all([*marked, *plain], **ANN)
+    for queries in (marked, plain):
+        found = [set(await by_words(either, query)) for query in queries]
+        assert found == [set(ids[at :: len(plain)]) for at in range(len(plain))]
+    assert terms_of("दिल दाल") == ["दिल", "दाल"] and terms_of("กิน") != terms_of("กัน")
+
+
+async def test_tables_whose_words_were_split_another_way_are_built_again(url, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(IndexTables, "version", 1)
+        earlier.setattr("annalis.memory.local_index.words_of", str.split)
+        async with Runtime(url) as runtime:
+            memory = await runtime.memory.remember("مـــرحبا", **ANN)
+            assert (type(await index(runtime)), await by_words(runtime, "مرحبا")) == (PostgresIndex, [])
+    async with Runtime(url) as runtime:
+        assert await by_words(runtime, "مرحبا") == [memory.id]
+        await (await runtime._parts()).projector.catch_up()
+        assert (type(await index(runtime)), await by_words(runtime, "مرحبا")) == (PostgresIndex, [memory.id])
+
+
 async def test_only_the_owners_current_memories_of_those_kinds_are_found(either):
     memory = using(either, embedder := Given(np.eye(3)))
     await memory.remember("0", user_id="bob")
