@@ -5,7 +5,7 @@ import atexit
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import NamedTuple, cast
@@ -19,6 +19,7 @@ from annalis.kernel.engine import Engine
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.guardrails import Redactor
 from annalis.kernel.log.sealing import HostKey
+from annalis.kernel.signals import call_on
 from annalis.kernel.stores import StoreAddress
 from annalis.kernel.stores.port import Store
 from annalis.projections.budgets import BudgetedTenants
@@ -55,6 +56,7 @@ PROJECTIONS = (
 
 _PATIENCE_SECONDS = 2
 """For what only saves time later: reaching NATS while opening, and the last batch of projections while closing."""
+_HANG_UP_SECONDS = 30
 
 logger = logging.getLogger("annalis")
 
@@ -89,6 +91,8 @@ class Parts:
             store, background, load_snapshot, self.projector.hear, self.ledger.spending, settings.lease_seconds
         )
         self.chores = Chores()
+        self.conversations: dict[Callable[[], None], asyncio.AbstractEventLoop] = {}
+        """What tells each open voice session to hang up, and its loop. It leaves once all that it heard is stored."""
         self.relay = None
         work = [self.engine.watch.poll(), self.engine.owners.beat(), self.projector.follow()]
         if settings.bus and not store.read_only:
@@ -126,6 +130,7 @@ class Parts:
 
     async def close(self) -> None:
         try:
+            await self._hang_up()
             await self.chores.close()
             await self.engine.close()
             if self.relay:
@@ -142,6 +147,14 @@ class Parts:
                 task.cancel()
             await asyncio.wait(self._tasks)
             await self.store.close()
+
+    async def _hang_up(self) -> None:
+        for hang_up, loop in (told := self.conversations.copy()).items():
+            call_on(loop, hang_up)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_HANG_UP_SECONDS):
+                while any(each in self.conversations and loop.is_running() for each, loop in told.items()):
+                    await asyncio.sleep(0.005)
 
 
 class Wiring:

@@ -14,19 +14,22 @@ from annalis.kernel.core.interventions import Circumstances, cancel_run
 from annalis.kernel.core.state import State
 from annalis.kernel.core.terms import Decision
 from annalis.kernel.effects.scope import current_scope
-from annalis.kernel.errors import AgentError, BudgetSuspended, InvalidInput, RunSuspended, describe
+from annalis.kernel.errors import AgentError, BudgetSuspended, ErrorCode, InvalidInput, RunSuspended, describe
 from annalis.kernel.ids import mint
 from annalis.kernel.speech import SAMPLE_BYTES, Transport
 from annalis.options import RunOptions
 from annalis.voice.minutes import Minutes
 from annalis.voice.outlet import AudioEvent, ErrorEvent, InterruptedEvent, Outlet, TurnEvent, VoiceEvent
 from annalis.voice.turn import Stage, Turn
+from annalis.wiring import Parts
 
 MOST_FRAME_BYTES = 1 << 20
 MOST_CHARACTERS = 100_000
 
 _FATAL = ("BUDGET_", "SESSION_", "STORE_", "ENCRYPTION_KEY")
 """Errors that every later turn would meet too."""
+_TOOL_SECONDS = 5
+"""That a closing runtime waits for a tool which has started."""
 
 
 class ConnectOptions(TypedDict, total=False):
@@ -49,6 +52,7 @@ class VoiceSession:
     input_rate: int
     output_rate: int
     _stage: Stage
+    _parts: Parts
 
     def __init__(self, agent: Agent, options: ConnectOptions) -> None:
         refuse_unknown(options, ConnectOptions)
@@ -76,6 +80,8 @@ class VoiceSession:
                 await self._open()
                 self._resources = self._resources.pop_all()
             self._serving = asyncio.create_task(self._serve())
+            self._parts.conversations[self._leave] = asyncio.get_running_loop()
+            self._serving.add_done_callback(lambda _: self._parts.conversations.pop(self._leave))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -165,7 +171,8 @@ class VoiceSession:
         agent, user_id = self._agent, self._options.get("user_id")
         self._resources.enter_context(agent._in_use())
         await self._prepare()
-        engine = (await agent.runtime._parts()).engine
+        self._parts = await agent.runtime._parts()
+        engine = self._parts.engine
         while await engine.intervene(self._stream, self._make_way, None):
             pass
         minutes = Minutes(engine, await engine.journals.open(self._stream), user_id, self._end)
@@ -267,6 +274,13 @@ class VoiceSession:
         if not self._ending.is_set():
             self._failure = failure
             self._ending.set()
+
+    def _leave(self) -> None:
+        """Its runtime is closing. What the user said last may be queued behind a tool, which must not take for ever."""
+        self._end(AgentError(ErrorCode.STORE_UNAVAILABLE, "The runtime was closed during this conversation."))
+        for turn, task in self._turns.items():
+            if turn.run_id:
+                task.get_loop().call_later(_TOOL_SECONDS, task.cancel)
 
     def _note_output(self, audio: bytes) -> None:
         if self._records and not self._ending.is_set():

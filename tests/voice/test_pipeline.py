@@ -14,8 +14,10 @@ from annalis import (
     InvalidInput,
     ModelCompletion,
     ModelError,
+    Runtime,
     Workflow,
     ask_user,
+    tool,
 )
 from annalis.testing import check_replay
 from annalis.voice import Onset, StreamingVoicePipeline, Utterance
@@ -210,6 +212,56 @@ async def test_the_last_words_before_a_hang_up_are_kept_and_cost_nothing(runtime
     async with pipeline(Agent(model=(model := Model()), runtime=runtime)).connect(session_id="s") as session:
         await say(session, "Cancel my order.")
     assert (await said(runtime, "s"), model.requests) == ([("user", "Cancel my order.")], [])
+
+
+class SlowEars(Ears):
+    """It knows the words only once the audio has ended."""
+
+    async def listen(self, audio):
+        heard = b"".join([frame async for frame in audio])
+        await asyncio.sleep(0.05)
+        yield Utterance(heard.decode("utf-16-le"))
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+async def test_closing_the_runtime_keeps_the_last_words_and_their_audio(store_url, elsewhere, monkeypatch, is_default):
+    monkeypatch.setenv("ANNALIS_STORE", store_url)
+    agent = Agent(model=(model := Model()), runtime=None if is_default else Runtime(store_url))
+    voice = StreamingVoicePipeline(agent, recogniser=SlowEars(), synthesiser=Mouth())
+    async with voice.connect(session_id="s", record_audio=True) as session:
+        await say(session, "Cancel my order.")
+        await agent.runtime.close()
+        assert (await said(elsewhere, "s"), model.requests) == ([("user", "Cancel my order.")], [])
+        with fails("STORE_UNAVAILABLE"):
+            await up_to(session, "never")
+    await agent.runtime.close()
+    audio, closed = (await events(elsewhere, "s"))[-2:]
+    assert (audio.data.audio.decode("utf-16-le"), closed.data.code) == ("Cancel my order.", "STORE_UNAVAILABLE")
+
+
+async def test_closing_the_runtime_keeps_what_was_heard_of_a_reply(runtime, elsewhere):
+    agent = Agent(model=Model(streaming("One two. Aaa bbb ccc ddd. Never", Gate())), runtime=runtime)
+    async with pipeline(agent).connect(session_id="s") as session:
+        await say(session, "Count.")
+        await play(session, 4)
+        await runtime.close()
+    assert await said(elsewhere, "s") == [("user", "Count."), ("assistant", "One two. Aaa bbb")]
+    assert [each.data.by for each in await events(elsewhere, "s", types="voice.turn_interrupted")] == ["close"]
+
+
+async def test_a_tool_that_never_ends_holds_up_neither_the_closing_nor_the_last_words(runtime, elsewhere, monkeypatch):
+    @tool
+    async def wait():
+        await gate()
+
+    monkeypatch.setattr("annalis.voice.session._TOOL_SECONDS", 0.05)
+    gate, agent = Gate(), Agent(model=Model(call("wait")), tools=[wait], runtime=runtime)
+    async with pipeline(agent).connect(session_id="s") as session:
+        await say(session, "Pay.")
+        await gate.reached.wait()
+        await say(session, "Hello?")
+        await runtime.close()
+    assert (await said(elsewhere, "s"))[-1] == ("user", "Hello?")
 
 
 async def test_a_broken_recogniser_ends_the_session(runtime):

@@ -204,12 +204,15 @@ async def test_erasure_ends_the_conversation(server, voice, runtime):
     assert not await events(runtime, "s", types=["voice.audio_recorded", "run.*"])
 
 
-async def test_closing_the_runtime_disconnects(server, voice, runtime):
-    async with voice().connect() as session:
+async def test_closing_the_runtime_keeps_the_audio_and_disconnects(server, voice, runtime, elsewhere):
+    async with voice().connect(session_id="s", record_audio=True) as session:
+        await session.send_audio(b"last")
         await runtime.close()
         with fails("STORE_UNAVAILABLE"):
             await up_to(session, "never")
         await server.socket.wait_closed()
+    assert [each.data.audio for each in await events(elsewhere, "s", types="voice.audio_recorded")] == [b"last"]
+    assert (await elsewhere.costs.query("s")).total == 0
 
 
 async def test_a_budget_ends_the_conversation_and_refuses_the_next(server, voice):
