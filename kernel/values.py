@@ -15,8 +15,8 @@ from decimal import Decimal
 from enum import Enum
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, PlainSerializer, ValidationInfo
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic import BaseModel, BeforeValidator, GetPydanticSchema, PlainSerializer, ValidationInfo
+from pydantic_core import PydanticSerializationError, core_schema, to_jsonable_python
 
 from annalis.kernel.errors import ErrorCode, InvalidInput
 
@@ -178,22 +178,33 @@ def _unstorable(reason: str) -> InvalidInput:
     return InvalidInput(f"The value cannot be stored: {reason}.", ErrorCode.VALUE_UNSTORABLE)
 
 
-def _read(value: Any, info: ValidationInfo) -> Any:
-    return unpack(value) if info.mode == "json" or info.context is STORED else value
+def _reader(frozen: bool) -> GetPydanticSchema:
+    """It unpacks what comes from JSON or from the store, and leaves a caller's value as it is."""
 
+    def from_json(value: Any) -> Any:
+        if type(value) is dict and _TAGS.isdisjoint(value) and _AS_THEY_ARE.issuperset(map(type, value.values())):
+            return FrozenDict(value) if frozen else value  # As most arguments are. The parser has just made it.
+        return unpack(value, frozen)
 
-def _read_frozen(value: Any, info: ValidationInfo) -> Any:
-    return unpack(value, True) if info.mode == "json" or info.context is STORED else value
+    def from_python(value: Any, info: ValidationInfo) -> Any:
+        return unpack(value, frozen) if info.context is STORED else value
+
+    return GetPydanticSchema(
+        lambda *_: core_schema.json_or_python_schema(
+            core_schema.no_info_after_validator_function(from_json, core_schema.any_schema()),
+            core_schema.with_info_after_validator_function(from_python, core_schema.any_schema()),
+        )
+    )
 
 
 def _write(value: Any) -> Any:
     return pack(value)
 
 
-Value = Annotated[Any, AfterValidator(_read), PlainSerializer(_write, when_used="json")]
+Value = Annotated[Any, _reader(frozen=False), PlainSerializer(_write, when_used="json")]
 """A model field that holds user data: plain in memory, packed in JSON."""
 
-FrozenValue = Annotated[Any, AfterValidator(_read_frozen), PlainSerializer(_write, when_used="json")]
+FrozenValue = Annotated[Any, _reader(frozen=True), PlainSerializer(_write, when_used="json")]
 """The same, and unchangeable once it has been stored."""
 
 Binary = Annotated[
