@@ -233,13 +233,17 @@ class Runtime:
         refuse_if_read_only(store := (await self._parts()).store)
         return await store.keys.rotate(actor_or_user(actor))
 
-    async def rebuild(self, projection: str | None = None, *, on_progress: OnProgress | None = None) -> list[str]:
-        """Build one projection, or all, again from the log alone, and return their names. Runs go on meanwhile."""
+    async def rebuild(
+        self, projection: str | Iterable[str] | None = None, *, on_progress: OnProgress | None = None
+    ) -> list[str]:
+        """Build some projections, or all, again from the log alone, and return their names. Runs go on meanwhile."""
         projector = (await self._parts()).projector
-        if projection is not None and projection not in projector.projections:
-            known = ", ".join(projector.projections)
-            raise AgentError(ErrorCode.NOT_FOUND, f"There is no projection {projection!r}. Choose from: {known}.")
-        names = list(projector.projections) if projection is None else [projection]
+        wanted = [projection] if isinstance(projection, str) else projection
+        names = list(dict.fromkeys(projector.projections if wanted is None else wanted))
+        for name in names:
+            if name not in projector.projections:
+                known = ", ".join(projector.projections)
+                raise AgentError(ErrorCode.NOT_FOUND, f"There is no projection {name!r}. Choose from: {known}.")
         await projector.rebuild(names, on_progress)
         return names
 

@@ -9,6 +9,7 @@ import json
 import random
 import resource
 import sqlite3
+import subprocess
 import sys
 import tempfile
 import time
@@ -71,17 +72,19 @@ async def export(runtime: Runtime, path: Path) -> None:
         await runtime.export(file)
 
 
+async def command(path: Path, *arguments: str) -> None:
+    line = [sys.executable, "-m", "annalis.services.cli", *arguments, "--store", f"sqlite:///{path}"]
+    await asyncio.to_thread(subprocess.run, line, stdout=subprocess.DEVNULL, check=True)
+
+
 async def import_and_prune(file: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         async with Runtime(f"sqlite:///{folder}/events.db") as runtime:
-            start = time.perf_counter()
-            events = (await runtime.import_file(file)).events
-            print(f"import     {events / (time.perf_counter() - start):9,.0f} events/s")
-            start = time.perf_counter()
-            done = await runtime.sessions.prune(1e-6)
-            print(
-                f"prune      {events / (time.perf_counter() - start):9,.0f} events/s, {len(done.sessions):,} sessions"
-            )
+            importing = await seconds_of(lambda: runtime.import_file(file))
+            events, sessions = (await runtime.verify()).events, len(await runtime.sessions.list())
+            pruning = await seconds_of(lambda: runtime.sessions.prune(1e-6))
+    print(f"import     {events / importing:9,.0f} events/s")
+    print(f"prune      {events / pruning:9,.0f} events/s, {sessions:,} sessions")
 
 
 async def seconds_of(job: Callable[[], Awaitable[object]]) -> float:
@@ -100,6 +103,7 @@ async def measure(path: Path, file: Path) -> None:
             "offline": lambda: verify_export(file),
             "events": lambda: read_all(runtime),
             "rebuild": runtime.rebuild,
+            "by command": lambda: command(path, "rebuild"),
         }
         bare = [await seconds_of(lambda: bare_loop(path))]
         samples: dict[str, list[tuple[float, float]]] = {name: [] for name in jobs}
@@ -107,7 +111,8 @@ async def measure(path: Path, file: Path) -> None:
             seconds = await seconds_of(job)
             bare.append(await seconds_of(lambda: bare_loop(path)))
             samples[name].append((seconds, mean(bare[-2:]) / seconds))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    peak, child = (resource.getrusage(who).ru_maxrss / 1024 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    print(f"The larger of the command's two processes took {child:.0f} MB.")
     print(f"{events:,} events, {path.stat().st_size / 1e6:.0f} MB on disk, {peak:.0f} MB peak memory; medians of 3")
     print(f"bare loop  {events / median(bare):9,.0f} events/s")
     for name, its in samples.items():

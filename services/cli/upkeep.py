@@ -6,11 +6,16 @@ import signal
 from contextlib import suppress
 
 from annalis import AgentError, CostOptions, ErrorCode, InvalidInput, Runtime
+from annalis.kernel.arguments import OnProgress
+from annalis.projections.snapshots import Snapshots
 from annalis.services.cli.output import Json, complain, note, progress_bar, report
 from annalis.services.cli.serving import OwnProjections, projecting
 from annalis.services.cli.target import DEFAULT, Target
+from annalis.services.python_process import python_process
 
 _CHECK_SECONDS = 1
+_WORTH_A_PROCESS = 100_000
+"""Events."""
 
 
 async def rebuild(
@@ -20,8 +25,21 @@ async def rebuild(
     await target.require_store()
     async with projecting(app, target) as runtime:
         with progress_bar("Rebuilding") as on_progress:
-            names = await runtime.rebuild(projection, on_progress=on_progress)
+            if projection is None and await (await runtime._parts()).store.last_position() > _WORTH_A_PROCESS:
+                names = await _rebuild_side_by_side(runtime, on_progress)
+            else:
+                names = await runtime.rebuild(projection, on_progress=on_progress)
     report({"rebuilt": names}, f"Rebuilt for every tenant: {', '.join(names)}.", json)
+
+
+async def _rebuild_side_by_side(runtime: Runtime, on_progress: OnProgress | None) -> list[str]:
+    """Snapshots are about half of the work, and go to a second process. It finds the store in the environment."""
+    names = list((await runtime._parts()).projector.projections)
+    async with python_process("-m", "annalis.services.cli", "rebuild", Snapshots.name, quiet=True) as second:
+        await runtime.rebuild([name for name in names if name != Snapshots.name], on_progress=on_progress)
+        if await second.wait():  # Go on from where it stopped, or meet its error.
+            await runtime.rebuild(Snapshots.name, on_progress=on_progress)
+    return names
 
 
 async def relay(

@@ -4,10 +4,9 @@ import asyncio
 import json
 import os
 import signal
-import sys
-from asyncio.subprocess import DEVNULL, PIPE, Process
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from asyncio.subprocess import Process
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -16,6 +15,7 @@ from typing import Any
 from annalis import ALL_TENANTS, AgentError, Event, InvalidInput, Runtime
 from annalis.kernel.ids import Stream, encode_token, mint
 from annalis.services.demo.bank import LEDGER_VARIABLE, payments
+from annalis.services.python_process import python_process
 from annalis.services.transcript import transcript
 
 _APP = "annalis.services.demo.shop:agent"
@@ -135,19 +135,8 @@ class Story:
         ) as child:
             return child, json.loads(await _output(child) or "{}")
 
-    @asynccontextmanager
-    async def _process(self, *arguments: str) -> AsyncIterator[Process]:
-        """In a group of its own, so that Ctrl-C reaches only the demo, which ends it."""
-        environment = {**os.environ, LEDGER_VARIABLE: str(self.ledger)}
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", *arguments, stdin=DEVNULL, stdout=PIPE, env=environment, process_group=0
-        )
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.communicate()
+    def _process(self, *arguments: str) -> AbstractAsyncContextManager[Process]:
+        return python_process(*arguments, variables={LEDGER_VARIABLE: str(self.ledger)})
 
 
 async def _output(process: Process) -> str:

@@ -4,13 +4,17 @@ import json
 import math
 import os
 import pty
+import shutil
 import signal
 import sqlite3
+import sys
 from contextlib import closing
 
 import pytest
 
 from annalis import ALL_TENANTS, Agent, MockModelProvider, Runtime
+from annalis.services.cli import upkeep
+from annalis.services.cli.target import Target
 from tests.services.shell import SUPPORT, Shell
 
 LONG_ID = "s" * 250
@@ -81,6 +85,25 @@ async def test_rebuild_repairs_a_projection_and_shows_progress_on_a_terminal(fil
     os.close(terminal)
     async with Runtime(filled.store, read_only=True) as runtime:
         assert len(await runtime.runs.list(tenant_id=ALL_TENANTS)) == 2
+
+
+@pytest.mark.parametrize("second_process", ["works", "fails"])
+async def test_a_large_log_is_rebuilt_by_two_processes(annalis: Shell, monkeypatch, capsys, second_process) -> None:
+    async with Runtime(annalis.store) as runtime:
+        for _ in range(10):
+            await Agent(model=MockModelProvider(), runtime=runtime).run("x", session_id="s")
+    with closing(sqlite3.connect(annalis.store.removeprefix("sqlite:///"))) as db, db:
+        db.executescript("DELETE FROM projection_runs; DELETE FROM projection_snapshots")
+        here, rebuild = [], Runtime.rebuild
+        monkeypatch.setattr(Runtime, "rebuild", lambda it, names, **more: here.append(names) or rebuild(it, names))
+        monkeypatch.setattr(upkeep, "_WORTH_A_PROCESS", 64)
+        monkeypatch.setenv("ANNALIS_STORE", "memory://")
+        if second_process == "fails":
+            monkeypatch.setattr(sys, "executable", shutil.which("false"))
+        await upkeep.rebuild(json=True, target=Target(store=annalis.store))
+        counts = [db.execute(f"SELECT count(*) FROM projection_{it}").fetchone()[0] for it in ("runs", "snapshots")]
+    assert counts == [10, 1] and {"runs", "snapshots"} < set(json.loads(capsys.readouterr().out)["rebuilt"])
+    assert any("snapshots" in names for names in here) == (second_process == "fails")
 
 
 @pytest.mark.parametrize("arguments", [["sessions"], ["approvals", "deny", "x"], ["resume", SUPPORT, "s"]])
