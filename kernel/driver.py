@@ -353,6 +353,8 @@ class Driver:
             ahead = next((index for index, queued in enumerate(self.final.queue) if queued is mine), 0)
             limits.append(_LIVENESS_SECONDS * (1 + ahead // 10))
         elif turn.lingering:
+            if turn.dismissed and mine:  # Perhaps during the commit that suspended it, too late to cancel it.
+                turn.cancel_reason = None
             if turn.dismissed or turn.handing_over or not run or not (patience := self._linger(run)):
                 return 0
             limits.append(patience)

@@ -119,8 +119,7 @@ class Engine:
         await caller.audience.caught_up()
         if role == "child" and (run := driver.final.open_run(run_id)):
             return run, driver.final
-        left_waiting = turn.dismissed and turn.lingering and driver.final.open_run(run_id)
-        if turn.cancel_reason and not left_waiting and not (driver.final.last and driver.final.last.id == run_id):
+        if turn.cancel_reason and not (driver.final.last and driver.final.last.id == run_id):
             raise AgentError(ErrorCode.ABORTED, f"Run {run_id} was cancelled. {turn.cancel_reason}")
         return await self.outcome(stream, driver.final, run_id, user_id, driver.errors)
 

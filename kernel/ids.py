@@ -38,7 +38,7 @@ def checked_id(name: str, value: object) -> str:
     size = len(value.encode(errors="replace"))
     if size > MAX_ID_BYTES:
         raise InvalidInput(f"{name} is {size:,} bytes long; the limit is {MAX_ID_BYTES}.")
-    if not value.isprintable() and re.search("[\x00\ud800-\udfff]", value):
+    if not value.isprintable() and re.search("[\x00\ud800-\udfff]", value):  # Few processes need compile the pattern.
         raise InvalidInput(f"{name} {value!r} holds a NUL or a lone surrogate.")
     return value
 
