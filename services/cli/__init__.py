@@ -1,5 +1,6 @@
 """The `annalis` command: which commands there are, and how each way of ending becomes an exit status."""
 
+import gc
 import io
 import os
 import signal
@@ -79,6 +80,7 @@ for command in (
 
 
 def main() -> int:
+    gc.freeze()  # Searching all that was imported for garbage at exit would be a third of a short command.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,5 +1,7 @@
 """`APP`: the user's agents, given as `module[:attribute]` or `file.py[:attribute]`."""
 
+import atexit
+import gc
 import importlib
 import importlib.util
 import sys
@@ -125,6 +127,7 @@ def imported(spec: str) -> Any:
 
 def _import(source: str) -> ModuleType:
     sys.path.insert(0, str(Path.cwd()))
+    atexit.register(gc.unfreeze)  # Or the files that the app leaves open would never be flushed.
     try:
         with redirect_stdout(sys.stderr):
             return _import_file(Path(source).absolute()) if source.endswith(".py") else importlib.import_module(source)

@@ -128,6 +128,15 @@ def test_it_exits_when_its_worker_dies(annalis):
     assert "annalis: A part of the service died" in outcome.err
 
 
+async def test_a_file_that_the_app_leaves_open_is_written_at_exit(annalis):
+    (annalis.folder / "app.py").write_text(f"{APP}\nnotes = open('notes', 'w')\nnotes.write('kept')")
+    async with server(annalis, "app:agent") as (process, http):
+        await answer(http.get("/sessions"))
+        process.terminate()
+        assert await asyncio.to_thread(process.wait) == 0
+    assert (annalis.folder / "notes").read_text() == "kept"
+
+
 def test_bad_options_are_refused(annalis):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in annalis.refusal("serve", "--port", str(taken.getsockname()[1]))
