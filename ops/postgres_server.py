@@ -65,6 +65,7 @@ class PostgresServer:
             "unix_socket_directories": "",
             "max_connections": 200,
             "fsync": "on" if self._syncs else "off",
+            "autovacuum": "on" if self._syncs else "off",  # Tests make thousands of tables, and use each once.
         }
         command = [program("postgres"), "-D", self.folder / "data", *(f"--{k}={v}" for k, v in settings.items())]
         with (log := self.folder / "server.log").open("ab") as output:

@@ -1,6 +1,7 @@
 """A model server on loopback that plays scripted replies, and refuses requests that break its API's rules."""
 
 import json
+import os
 import socket
 import threading
 from collections import deque
@@ -9,6 +10,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal
+
+import pytest
 
 
 @dataclass
@@ -70,7 +73,9 @@ class ModelServer(ThreadingHTTPServer):
 @contextmanager
 def serving(check: Callable[[Request], None]) -> Iterator[ModelServer]:
     """A request that fails `check`, or has no reply waiting, fails the test."""
-    with ModelServer(check) as server:
+    with ModelServer(check) as server, pytest.MonkeyPatch.context() as patch:
+        patch.delenv("SSL_CERT_FILE", raising=False)  # It speaks no TLS, and each client would parse every authority.
+        patch.setenv("SSL_CERT_DIR", os.devnull)
         threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
         try:
             yield server
