@@ -62,7 +62,7 @@ class _Core:
     salt: str
 
 
-_MESSAGES = TypeAdapter(list[ChatMessage])
+_MESSAGES = TypeAdapter(list[ChatMessage], config={"cache_strings": False})
 _IN_ANY_RUN = (
     *("agent.configured", "run.started", "run.claimed", "run.completed", "step.started"),
     *("model.requested", "model.completed", "usage.recorded", "cost.assessed"),
@@ -120,8 +120,9 @@ async def load_snapshot(store: Store, stream: str, before: int = sys.maxsize) ->
             select = (
                 "SELECT next_seq, messages, messages_check FROM projection_snapshots WHERE stream=? AND next_seq<=?"
             )
-            for segment in await store.query(f"{select} ORDER BY next_seq", (stream, next_seq)):
-                messages += _MESSAGES.validator.validate_json(text := await _opened(store, stream, *segment))
+            segments = await store.query(f"{select} ORDER BY next_seq DESC", (stream, next_seq))
+            while segments:  # The memory of each serves for the messages of the next.
+                messages += _MESSAGES.validator.validate_json(text := await _opened(store, stream, *segments.pop()))
                 size += len(text)
             return Folded(State.of(state.session(), messages), head, size) if len(messages) == state.said else None
     return None
