@@ -144,9 +144,9 @@ class Eraser:
         if self._latest:
             from annalis.toolkits.sandboxes.pool import close_erased
 
-            await close_erased(self._store)
             await self._parts.projector.forget_content(self._latest)
             await self._store.settle()
+            await close_erased(self._store)
         returned, forks = max(space_before - await self._store.space(), 0), names_of(dict.fromkeys(self._forks))
         return ErasureReport(
             names_of(erased), *self._removed, returned, forks, nats=await self._on_nats(), memories=self._memories

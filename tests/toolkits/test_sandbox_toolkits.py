@@ -1,5 +1,6 @@
 import asyncio
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -120,6 +121,26 @@ async def test_an_erasure_deletes_the_files_of_that_session_alone(runtime, store
         assert await printed(runtime, shell, "ls; touch b") == ""
         await runtime.sessions.prune(3600)
         assert await printed(runtime, shell, "ls") == "b" and all(each.exists() for each in kept)
+
+
+async def test_a_sandbox_that_is_slow_to_close_holds_up_only_its_own_erasure(runtime):
+    may_close = threading.Event()
+
+    class Slow(UnixLocalSandbox):
+        async def close(self):
+            await asyncio.to_thread(may_close.wait, 60)
+            await super().close()
+
+    async with ShellToolkit(SandboxPool("p", Slow, max_sandboxes=1), approval={"shell_exec": False}) as shell:
+        folder = Path(await printed(runtime, shell, "pwd"))
+        await printed(runtime, shell, "pwd", "takes its place")
+        await Agent(model=Model("ok"), runtime=runtime).run("x", session_id="other")
+        await asyncio.wait([other := asyncio.create_task(runtime.sessions.erase("other"))], timeout=10)
+        await asyncio.wait([own := asyncio.create_task(runtime.sessions.erase("s"))], timeout=0.5)
+        waited, spared = not own.done(), other.done()
+        may_close.set()
+        await asyncio.gather(own, other)
+        assert waited and spared and not folder.exists()
 
 
 async def test_an_erasure_kills_the_command_under_way(runtime):

@@ -38,7 +38,7 @@ _Owner = tuple[str, str | None, str | None]
 _open: set[str] = set()
 """The ids of the sandboxes that this process's pools hold."""
 _watching: "set[SandboxPool]" = set()
-"""The pools that hold any."""
+"""The pools that hold any, or are closing one."""
 
 logger = logging.getLogger("annalis")
 
@@ -88,8 +88,11 @@ def _background(process: int) -> Background:
 
 async def close_erased(store: Store) -> None:
     """Close this process's sandboxes of the sessions that have been erased from `store`."""
-    for pool in _watching.copy():
-        await pool._close_erased(store)
+    await _all_done([closing for pool in _watching.copy() for closing in await pool._drop_erased(store)])
+
+
+async def _all_done(futures: list[Future[None]]) -> None:
+    await asyncio.shield(asyncio.gather(*map(asyncio.wrap_future, futures)))
 
 
 class SandboxPool:
@@ -115,7 +118,7 @@ class SandboxPool:
         self.secrets = sample.secrets
         self._idle = duration("idle_timeout", idle_timeout).total_seconds()
         self._most = counted("max_sandboxes", max_sandboxes, 1)
-        self._lock, self._held, self._closing = threading.RLock(), dict[_Owner, _Held](), set[Future[None]]()
+        self._lock, self._held, self._closing = threading.RLock(), dict[_Owner, _Held](), dict[Future[None], _Held]()
 
     async def use(self, ctx: ToolContext, work: Callable[[Sandbox], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
         """What `work` makes of the session's sandbox, with a `notice` if its files were lost."""
@@ -129,7 +132,8 @@ class SandboxPool:
         with self._lock:
             for owner in list(self._held):
                 self._retire(owner)
-        await self._until_closed()
+            closing = list(self._closing)
+        await _all_done(closing)
 
     async def __aenter__(self) -> Self:
         return self
@@ -199,25 +203,24 @@ class SandboxPool:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(min(self._idle / 4, _LOOK_SECONDS))
-            await self._close_erased()  # By another process.
+            await self._drop_erased()  # By another process.
             with self._lock:
                 for owner, held in list(self._held.items()):
                     if not held.calls and held.used_at + self._idle < time.monotonic():
                         self._retire(owner)
-                if not self._held:
+                if not (self._held or self._closing):
                     _watching.discard(self)
                     return
 
-    async def _close_erased(self, store: Store | None = None) -> None:
-        for owner, held in self._held.copy().items():
-            if held.last_use and await held.last_use.is_erased(store):
-                self._drop(owner, held)
-        await self._until_closed()
-
-    async def _until_closed(self) -> None:
+    async def _drop_erased(self, store: Store | None = None) -> list[Future[None]]:
+        """Returns the closing of each such sandbox, also of one that had begun to close."""
         with self._lock:
-            closing = list(self._closing)
-        await asyncio.shield(asyncio.gather(*map(asyncio.wrap_future, closing)))
+            every = [*self._held.values(), *self._closing.values()]
+        erased = [held for held in every if held.last_use and await held.last_use.is_erased(store)]
+        with self._lock:
+            for owner in [owner for owner, held in self._held.items() if held in erased]:
+                self._retire(owner)
+            return [closing for closing, held in self._closing.items() if held in erased]
 
     def _drop(self, owner: _Owner, held: _Held) -> None:
         with self._lock:
@@ -233,8 +236,8 @@ class SandboxPool:
 
         def forget(closing: Future[None]) -> None:
             with self._lock:
-                self._closing.discard(closing)
+                self._closing.pop(closing, None)
 
         _open.discard((held := self._held.pop(owner)).id)
-        self._closing.add(closing := _background(os.getpid()).submit(close(held.sandbox)))
+        self._closing[closing := _background(os.getpid()).submit(close(held.sandbox))] = held
         closing.add_done_callback(forget)
