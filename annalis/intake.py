@@ -11,14 +11,12 @@ from annalis.kernel.guardrails import Redaction, Redactor
 from annalis.kernel.ids import Stream
 from annalis.kernel.journal import Draft
 from annalis.kernel.log.record import Prepared
-from annalis.kernel.messages import Block, ChatMessage, MessageContent, NonStandardBlock, ReasoningBlock, ToolCallBlock
+from annalis.kernel.messages import ChatMessage
 from annalis.kernel.middleware import AgentMiddleware
 from annalis.wiring import Wiring
 
 Redact = Callable[[str], str] | AgentMiddleware
 _T = TypeVar("_T")
-
-_BESIDE_TEXT = {ToolCallBlock: ("args", "malformed"), ReasoningBlock: ("text",), NonStandardBlock: ("value",)}
 
 
 def redactors_of(given: Redact | Sequence[Redact] | None) -> list[Redactor]:
@@ -41,19 +39,8 @@ def questions_of(given: Any) -> Any:
     return checked_questions(given)
 
 
-def redacted_content(redaction: Redaction, content: MessageContent) -> MessageContent:
-    """Arguments too: a call that is handed in never runs, and its model may have repeated the text there."""
-
-    def cleaned(block: Block) -> Block:
-        fields = _BESIDE_TEXT.get(type(block), ())
-        return block.model_copy(update={name: redaction.value(getattr(block, name)) for name in fields})
-
-    content = redaction.content(content)
-    return content if isinstance(content, str) else list(map(cleaned, content))
-
-
 def redacted_message(redaction: Redaction, message: ChatMessage) -> ChatMessage:
-    content = redacted_content(redaction, message.content)
+    content = redaction.content(message.content)
     return message.model_copy(update={"content": content, "name": redaction.value(message.name)})
 
 
@@ -62,7 +49,7 @@ async def redacted(
     stream: Stream,
     contents: Sequence[_T],
     more: Sequence[Redactor] = (),
-    each: Callable[[Redaction, Any], Any] = redacted_content,
+    each: Callable[[Redaction, Any], Any] = Redaction.content,
 ) -> tuple[Sequence[_T], list[ev.EventData]]:
     """The contents, and the events that say what was done to them. A refusal is recorded here, and raised."""
     notes: list[ev.EventData] = []

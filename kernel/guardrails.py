@@ -13,14 +13,17 @@ from annalis.kernel.callables import resolved
 from annalis.kernel.errors import GuardrailError, InvalidInput
 from annalis.kernel.hooks import HookContext
 from annalis.kernel.ids import checked_id
-from annalis.kernel.messages import MessageContent, TextBlock
+from annalis.kernel.messages import Block, MessageContent
 from annalis.kernel.models import ModelCompletion, PublicPart
 from annalis.kernel.response_format import unfenced
-from annalis.kernel.values import as_text
+from annalis.kernel.values import as_text, copied
 
 logger = logging.getLogger("annalis")
 
 Note = Callable[[ev.GuardrailChecked], object]
+
+_WORDED = {"text": ("text",), "reasoning": ("text",), "tool_call": ("args", "malformed"), "non_standard": ("value",)}
+"""The fields that are redacted, by type of block."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,12 +111,13 @@ class Redaction:
         return text
 
     def content(self, content: MessageContent) -> MessageContent:
-        if isinstance(content, str):
-            return self.text(content)
-        return [
-            block.model_copy(update={"text": self.text(block.text)}) if isinstance(block, TextBlock) else block
-            for block in content
-        ]
+        """Arguments too: a call that is handed in never runs, and its model may have repeated the text there."""
+
+        def cleaned(block: Block) -> Block:
+            fields = _WORDED.get(block.type, ())
+            return block.model_copy(update={name: self.value(copied(getattr(block, name))) for name in fields})
+
+        return self.text(content) if isinstance(content, str) else list(map(cleaned, content))
 
     def value(self, value: Any) -> Any:
         """JSON data, with its strings and whole numbers redacted."""

@@ -182,9 +182,16 @@ async def test_the_runtime_redacts_input_that_passes_no_agent(store_url, store_p
     assert "example.org" not in stored(store_path).lower()
 
 
+async def test_an_agent_redacts_a_block_of_unknown_type_in_its_input(runtime, store_path):
+    agent = Agent(model=Model("ok"), middleware=[pii_redact("email", apply_to_input=True)], runtime=runtime)
+    result = await agent.run([{"type": "non_standard", "value": {"from": {MAIL}}}])
+    assert result.messages[-2].content[0].value == {"from": ["[REDACTED_EMAIL]"]}
+    assert "example.org" not in stored(store_path)
+
+
 async def test_the_calls_in_appended_messages_are_redacted_like_their_text(store_url, store_path):
     calls = [
-        {"type": "tool_call", "id": "a", "name": "mail", "args": {"to": [MAIL], "copies": 2}},
+        {"type": "tool_call", "id": "a", "name": "mail", "args": {"to": {MAIL}, "copies": 2}},
         {"type": "tool_call", "id": "b", "name": "mail", "malformed": f'{{"to": "{MAIL}'},
     ]
     history = [
