@@ -238,8 +238,8 @@ class Runtime:
     ) -> list[str]:
         """Build some projections, or all, again from the log alone, and return their names. Runs go on meanwhile."""
         projector = (await self._parts()).projector
-        wanted = [projection] if isinstance(projection, str) else projection
-        names = list(dict.fromkeys(projector.projections if wanted is None else wanted))
+        wanted = projector.projections if projection is None else projection
+        names = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else list(dict.fromkeys(wanted))
         for name in names:
             if name not in projector.projections:
                 known = ", ".join(projector.projections)

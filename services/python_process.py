@@ -3,23 +3,19 @@
 import asyncio
 import os
 import sys
-from asyncio.subprocess import DEVNULL, PIPE, Process
-from collections.abc import AsyncIterator, Mapping
+from asyncio.subprocess import DEVNULL, Process
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 
 @asynccontextmanager
 async def python_process(
-    *arguments: str, variables: Mapping[str, str] = {}, quiet: bool = False
+    arguments: Sequence[str], variables: Mapping[str, str], **options: Any
 ) -> AsyncIterator[Process]:
-    """In a group of its own, so that Ctrl-C reaches only us. Its output is piped or, with its errors, dropped."""
+    """`options` are those of `subprocess.Popen`."""
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", *arguments),
-        stdin=DEVNULL,
-        stdout=DEVNULL if quiet else PIPE,
-        stderr=DEVNULL if quiet else None,
-        env={**os.environ, **variables},
-        process_group=0,
+        sys.executable, "-P", *arguments, stdin=DEVNULL, env={**os.environ, **variables}, **options
     )
     try:
         yield process

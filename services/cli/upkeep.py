@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import signal
+import sys
+from asyncio.subprocess import DEVNULL
 from contextlib import suppress
 
 from annalis import AgentError, CostOptions, ErrorCode, InvalidInput, Runtime
@@ -26,16 +28,19 @@ async def rebuild(
     async with projecting(app, target) as runtime:
         with progress_bar("Rebuilding") as on_progress:
             if projection is None and await (await runtime._parts()).store.last_position() > _WORTH_A_PROCESS:
-                names = await _rebuild_side_by_side(runtime, on_progress)
+                names = await _rebuild_side_by_side(runtime, target, on_progress)
             else:
                 names = await runtime.rebuild(projection, on_progress=on_progress)
     report({"rebuilt": names}, f"Rebuilt for every tenant: {', '.join(names)}.", json)
 
 
-async def _rebuild_side_by_side(runtime: Runtime, on_progress: OnProgress | None) -> list[str]:
-    """Snapshots are about half of the work, and go to a second process. It finds the store in the environment."""
+async def _rebuild_side_by_side(runtime: Runtime, target: Target, on_progress: OnProgress | None) -> list[str]:
+    """Snapshots are about half of the work, and go to a second process."""
+    target.export()  # Again, since importing an app may have changed the environment.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sys.exit, 128 + signal.SIGTERM)  # To end both.
     names = list((await runtime._parts()).projector.projections)
-    async with python_process("-m", "annalis.services.cli", "rebuild", Snapshots.name, quiet=True) as second:
+    command = ("-m", "annalis.services.cli", "rebuild", Snapshots.name)
+    async with python_process(command, {}, stdout=DEVNULL, stderr=DEVNULL) as second:
         await runtime.rebuild([name for name in names if name != Snapshots.name], on_progress=on_progress)
         if await second.wait():  # Go on from where it stopped, or meet its error.
             await runtime.rebuild(Snapshots.name, on_progress=on_progress)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import signal
-from asyncio.subprocess import Process
+from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
@@ -136,7 +136,8 @@ class Story:
             return child, json.loads(await _output(child) or "{}")
 
     def _process(self, *arguments: str) -> AbstractAsyncContextManager[Process]:
-        return python_process(*arguments, variables={LEDGER_VARIABLE: str(self.ledger)})
+        """In a group of its own, so that Ctrl-C reaches only the demo, which ends it."""
+        return python_process(arguments, {LEDGER_VARIABLE: str(self.ledger)}, stdout=PIPE, process_group=0)
 
 
 async def _output(process: Process) -> str:

@@ -13,7 +13,7 @@ from contextlib import closing
 import pytest
 
 from annalis import ALL_TENANTS, Agent, MockModelProvider, Runtime
-from annalis.services.cli import upkeep
+from annalis.services.cli import serving, upkeep
 from annalis.services.cli.target import Target
 from tests.services.shell import SUPPORT, Shell
 
@@ -98,9 +98,10 @@ async def test_a_large_log_is_rebuilt_by_two_processes(annalis: Shell, monkeypat
         monkeypatch.setattr(Runtime, "rebuild", lambda it, names, **more: here.append(names) or rebuild(it, names))
         monkeypatch.setattr(upkeep, "_WORTH_A_PROCESS", 64)
         monkeypatch.setenv("ANNALIS_STORE", "memory://")
+        monkeypatch.setattr(serving, "imported", lambda _: os.environ.update(ANNALIS_STORE="memory://") or ())
         if second_process == "fails":
             monkeypatch.setattr(sys, "executable", shutil.which("false"))
-        await upkeep.rebuild(json=True, target=Target(store=annalis.store))
+        await upkeep.rebuild(app="app:changes_the_environment", json=True, target=Target(store=annalis.store))
         counts = [db.execute(f"SELECT count(*) FROM projection_{it}").fetchone()[0] for it in ("runs", "snapshots")]
     assert counts == [10, 1] and {"runs", "snapshots"} < set(json.loads(capsys.readouterr().out)["rebuilt"])
     assert any("snapshots" in names for names in here) == (second_process == "fails")
