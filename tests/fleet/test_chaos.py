@@ -27,6 +27,10 @@ def test_the_fleet_outlasts_every_kind_of_fault():
 
 @pytest.mark.timeout(360)
 def test_without_fencing_a_paused_worker_pays_twice():
-    report, status = chaos("--runs 30 --rounds 2 --only pause-worker --patience 3 --unfenced")
+    """A pause that finds all of a worker's runs within a payment leaves nothing to repeat, so it has several tries."""
+    for seed in range(1, 5):
+        report, status = chaos(f"--seed {seed} --runs 30 --rounds 2 --only pause-worker --patience 3 --unfenced")
+        if status:
+            break
     assert status == 1 and "FAILED  no unsafe effect ran twice" in report, report
     shutil.rmtree(re.search(r"books are in (.*)\.", report)[1])
