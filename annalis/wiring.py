@@ -19,7 +19,7 @@ from annalis.kernel.engine import Engine
 from annalis.kernel.errors import AgentError, ErrorCode, InvalidInput
 from annalis.kernel.guardrails import Redactor
 from annalis.kernel.log.sealing import HostKey
-from annalis.kernel.signals import call_on
+from annalis.kernel.signals import call_on, wait_while
 from annalis.kernel.stores import StoreAddress
 from annalis.kernel.stores.port import Store
 from annalis.projections.budgets import BudgetedTenants
@@ -151,10 +151,10 @@ class Parts:
     async def _hang_up(self) -> None:
         for hang_up, loop in (told := self.conversations.copy()).items():
             call_on(loop, hang_up)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_HANG_UP_SECONDS):
-                while any(each in self.conversations and loop.is_running() for each, loop in told.items()):
-                    await asyncio.sleep(0.005)
+        await wait_while(
+            lambda: any(each in self.conversations and loop.is_running() for each, loop in told.items()),
+            _HANG_UP_SECONDS,
+        )
 
 
 class Wiring:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -31,7 +30,7 @@ from annalis.kernel.log.reading import decode_facts
 from annalis.kernel.log.record import Prepared, prepare
 from annalis.kernel.outbox import Parcel
 from annalis.kernel.owners import Owners
-from annalis.kernel.signals import Signal, settle
+from annalis.kernel.signals import Signal, settle, wait_while
 from annalis.kernel.stores.port import Conflict, Store, refuse_if_read_only
 from annalis.kernel.verdict import verdict
 from annalis.kernel.watch import Watch
@@ -303,20 +302,16 @@ class Engine:
             if agent is None or driver.agent is agent:
                 driver.dismiss(reason)
                 tasks.append(task)
-        await _briefly_while(lambda: any(not task.done() and task.get_loop().is_running() for task in tasks))
+        await wait_while(
+            lambda: any(not task.done() and task.get_loop().is_running() for task in tasks), _CLOSING_SECONDS
+        )
 
     async def close(self) -> None:
         self.closing = True
         await self.cancel_drivers("Its runtime was closed.")
-        await _briefly_while(lambda: bool(self._unfinished))
+        await wait_while(lambda: bool(self._unfinished), _CLOSING_SECONDS)
         self.watch.close()
         await self.owners.close()
-
-
-async def _briefly_while(busy: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _CLOSING_SECONDS
-    while busy() and time.monotonic() < deadline:
-        await asyncio.sleep(0.005)
 
 
 def registration(session: Stream, run_id: str, steered: str | None = None) -> Write:

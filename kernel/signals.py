@@ -1,6 +1,7 @@
 """Waking a task from any thread."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -23,6 +24,13 @@ def settle(future: asyncio.Future[None], error: BaseException | None = None) -> 
         future.set_result(None)
     else:
         future.set_exception(error)
+
+
+async def wait_while(busy: Callable[[], bool], seconds: float) -> None:
+    """For work on other loops and threads. It gives up, quietly, after that long."""
+    deadline = time.monotonic() + seconds
+    while busy() and time.monotonic() < deadline:
+        await asyncio.sleep(0.005)
 
 
 class Signal:
