@@ -351,26 +351,25 @@ def _message_failed(state: State, event: ev.MessageFailed, run: Run) -> None:
 
 @_rule
 def _replied(state: State, event: ev.ModelCompleted, run: Run) -> None:
-    parts, drafts, text, only_text = list[Block](), run.drafts, "", True
-    run.message_id, run.crashes, run.call_failed, run.calls = None, 0, False, ()
+    parts: list[Block] = []
+    run.message_id, run.crashes, run.call_failed = None, 0, False
     for part in event.parts:
-        if isinstance(part, TextBlock):
-            if part.message_id:
-                run.message_id = part.message_id
-                part = TextBlock(text=drafts.get(part.message_id, ""), message_id=part.message_id)
-            text += part.text
-        else:
-            only_text = False
-            if isinstance(part, ToolCallBlock):
-                run.calls += (Call(part, run.id),)
+        if isinstance(part, TextBlock) and part.message_id:
+            run.message_id = part.message_id
+            part = part.model_copy(update={"text": run.drafts.get(part.message_id, "")})
         parts.append(part)
-    content = text if only_text else parts
-    _say(state, ChatMessage(role="assistant", content=content, id=run.message_id, continuation=event.continuation))
-    finals = [each.text for each in run.published[-len(drafts) :] if each.phase == "final" and each.id in drafts]
+    only_text = all(isinstance(part, TextBlock) for part in parts)
+    content = text_of(parts) if only_text else parts
+    message = ChatMessage(role="assistant", content=content, id=run.message_id, continuation=event.continuation)
+    _say(state, message)
+    run.calls = tuple([Call(asked, run.id) for asked in message.tool_calls])
+    finals = [
+        each.text for each in run.published[-len(run.drafts) :] if each.phase == "final" and each.id in run.drafts
+    ]
     model = next((used.model for used in reversed(run.usage) if used.attempt_id == event.attempt_id), None)
     run.awaits_reply = event.finish_reason == PAUSED and not run.calls
     earlier = run.text if run.pauses and model == run.replied_by else ""
-    run.text = earlier + ("".join(finals) or ("" if run.awaits_reply else text))
+    run.text = earlier + ("".join(finals) or ("" if run.awaits_reply else message.text))
     run.drafts, run.finish_reason, run.replied_by = {}, event.finish_reason, model
     run.pauses += run.awaits_reply
     run.answered = not (run.calls or run.awaits_reply)
