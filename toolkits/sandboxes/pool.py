@@ -153,7 +153,9 @@ class SandboxPool:
             await self._record(held, ctx)
             result = await asyncio.wrap_future(_background(os.getpid()).submit(started()))
         except SandboxLost:
-            self._drop(owner, held)
+            with self._lock:
+                if self._held.get(owner) is held:
+                    self._retire(owner)
             raise
         except ToolRejection as rejection:
             if not notice or isinstance(rejection, Unavailable):
@@ -221,11 +223,6 @@ class SandboxPool:
             for owner in [owner for owner, held in self._held.items() if held in erased]:
                 self._retire(owner)
             return [closing for closing, held in self._closing.items() if held in erased]
-
-    def _drop(self, owner: _Owner, held: _Held) -> None:
-        with self._lock:
-            if self._held.get(owner) is held:
-                self._retire(owner)
 
     def _retire(self, owner: _Owner) -> None:
         async def close(sandbox: Sandbox) -> None:
