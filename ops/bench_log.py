@@ -77,11 +77,11 @@ async def command(path: Path, *arguments: str) -> None:
     await asyncio.to_thread(subprocess.run, line, stdout=subprocess.DEVNULL, check=True)
 
 
-async def import_and_prune(file: Path) -> None:
+async def import_and_prune(file: Path, events: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         async with Runtime(f"sqlite:///{folder}/events.db") as runtime:
             importing = await seconds_of(lambda: runtime.import_file(file))
-            events, sessions = (await runtime.verify()).events, len(await runtime.sessions.list())
+            sessions = len(await runtime.sessions.list())  # This builds the list, which pruning then need not.
             pruning = await seconds_of(lambda: runtime.sessions.prune(1e-6))
     print(f"import     {events / importing:9,.0f} events/s")
     print(f"prune      {events / pruning:9,.0f} events/s, {sessions:,} sessions")
@@ -93,7 +93,7 @@ async def seconds_of(job: Callable[[], Awaitable[object]]) -> float:
     return time.perf_counter() - start
 
 
-async def measure(path: Path, file: Path) -> None:
+async def measure(path: Path, file: Path) -> int:
     """Each job is compared with the bare loops just before and after it, since a shared machine's speed drifts."""
     async with Runtime(f"sqlite:///{path}") as runtime:
         events = (await runtime.verify()).events
@@ -119,14 +119,15 @@ async def measure(path: Path, file: Path) -> None:
         times, shares = zip(*its, strict=True)
         spread = f"{min(shares):.2f} to {max(shares):.2f}"
         print(f"{name:10} {events / median(times):9,.0f} events/s  {median(shares):.2f} of the bare loop ({spread})")
+    return events
 
 
 def main(events: str = "200000", file: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if not (path := Path(file or f"{folder}/events.db")).exists():
             asyncio.run(fill(f"sqlite:///{path}", int(events)))
-        asyncio.run(measure(path, exported := Path(folder, "log.jsonl")))
-        asyncio.run(import_and_prune(exported))
+        count = asyncio.run(measure(path, exported := Path(folder, "log.jsonl")))
+        asyncio.run(import_and_prune(exported, count))
 
 
 if __name__ == "__main__":
